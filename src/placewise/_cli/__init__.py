@@ -1,0 +1,16 @@
+"""The `placewise` command. Each subcommand is a module with `add_parser`."""
+
+import argparse
+from collections.abc import Sequence
+
+from . import info
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="placewise", description="The device layer for PyTorch.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in (info,):
+        command.add_parser(commands)
+    options = parser.parse_args(arguments)
+    status: int = options.run(options)
+    return status
