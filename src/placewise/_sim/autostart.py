@@ -1,0 +1,51 @@
+"""Simulations that start when the program imports torch.
+
+Until then the program may set `OMP_NUM_THREADS` and the like, which torch reads as it loads.
+"""
+
+from typing import TYPE_CHECKING
+
+from . import children, tally
+from .options import Options
+from .startup._placewise_hook import after_torch
+
+if TYPE_CHECKING:
+    from .simulation import Simulation
+
+
+class Request:
+    """A wish for simulated GPUs. Of several, the latest is granted, as an inner one would rule."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.simulation: Simulation | None = None
+
+    def submit(self) -> None:
+        _requests.append(self)
+        after_torch(_grant)
+
+    def withdraw(self) -> None:
+        _requests.remove(self)
+        if self.simulation is not None:
+            self.simulation.stop()
+        if _requests:
+            after_torch(_grant)
+
+
+_requests: list[Request] = []
+
+
+def join(options: str, inbox: str | None) -> None:
+    """Take part in the simulation of the parent process. torch has just been imported."""
+    if inbox:
+        tally.report_to(inbox)
+    _requests.insert(0, Request(children.decode(options)))
+    _grant()
+
+
+def _grant() -> None:
+    from .simulation import Simulation
+
+    if _requests and (request := _requests[-1]).simulation is None:
+        request.simulation = Simulation(request.options)
+        request.simulation.start()

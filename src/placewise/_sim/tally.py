@@ -1,0 +1,113 @@
+"""The outcome of all simulations of this process, and its delivery to the process at the top."""
+
+import atexit
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from . import channel
+from .imports import when_imported
+from .outcome import Outcome
+
+if TYPE_CHECKING:
+    from .simulation import Simulation
+
+_running: list["Simulation"] = []
+_finished = Outcome()
+_courier: "_Courier | None" = None
+
+
+def include(simulation: "Simulation") -> None:
+    def fold() -> None:
+        global _finished
+        _running.remove(simulation)
+        _finished += Outcome.of(simulation)
+
+    _running.append(simulation)
+    simulation.patches.on_undo(fold)
+
+
+def total() -> Outcome:
+    return sum(map(Outcome.of, _running), _finished)
+
+
+def report_to(address: str) -> None:
+    """Hand what this process does from now on to the inbox at `address`."""
+    global _courier
+    if _courier is None or _courier.pid != os.getpid():
+        _courier = _Courier(address)
+        at_any_exit(deliver)
+        when_imported("multiprocessing.connection", _deliver_before_answering)
+    report_from_forks()
+
+
+def deliver() -> None:
+    if _courier is not None:
+        _courier.deliver()
+
+
+@functools.cache
+def report_from_forks() -> None:
+    def in_child() -> None:
+        if address := os.environ.get(channel.ADDRESS):
+            report_to(address)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=in_child)
+
+
+def at_any_exit(callback: Callable[[], None]) -> None:
+    """Like `atexit`, but also for `os._exit`, by which forked workers leave, and not inherited."""
+    pid, real_exit = os.getpid(), os._exit
+
+    def call_back() -> None:
+        if os.getpid() == pid:
+            callback()
+
+    @functools.wraps(real_exit)
+    def _exit(status: int) -> NoReturn:
+        try:
+            call_back()
+        finally:
+            real_exit(status)
+
+    atexit.register(call_back)
+    os._exit = _exit
+
+
+@functools.cache
+def _deliver_before_answering() -> None:
+    """A pool ends its workers with a signal, so their last chance is when they send a result."""
+
+    def delivering(send: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(send)
+        def deliver_and_send(*args: Any, **kwargs: Any) -> None:
+            deliver()
+            send(*args, **kwargs)
+
+        return deliver_and_send
+
+    connection = sys.modules["multiprocessing.connection"]._ConnectionBase
+    connection.send = delivering(connection.send)
+    connection.send_bytes = delivering(connection.send_bytes)
+
+
+class _Courier:
+    def __init__(self, address: str) -> None:
+        self.pid = os.getpid()
+        self._address = address
+        self._sender = channel.new_sender()
+        self._lock = threading.RLock()
+        self._start = self._delivered = total()  # A forked child starts with its parent's counts.
+
+    def deliver(self) -> None:
+        if self.pid != os.getpid():
+            return
+        with self._lock:
+            now = total()
+            if now != self._delivered:
+                channel.post(self._address, self._sender, now.since(self._start).to_json())
+                self._delivered = now
