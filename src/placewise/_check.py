@@ -1,0 +1,157 @@
+"""Checking that tensors share a device."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+from torch import Tensor
+
+from ._kinds import ATOMS, Entries, Role
+from ._slots import loose_tensors, slots_of
+from ._traced import traced_devices
+from ._tree import Node, walk
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+_OPENED = (Role.CONTAINER, Role.SELF_MOVING)
+
+
+class DeviceMismatchError(RuntimeError):
+    """Tensors that must share a device do not."""
+
+
+def check_same_device(*values: object, **named: object) -> torch.device | None:
+    """The one device of all tensors in the arguments, or None if they have no tensors.
+
+    Looks through whatever `to_device` opens, and through modules and optimizers. Raises
+    `DeviceMismatchError`, naming each side by its path, if there are two devices.
+    """
+    __tracebackhide__ = True
+    roots = [(f"values[{index}]", value) for index, value in enumerate(values)]
+    return _common_device("check_same_device", roots + list(named.items()))
+
+
+@overload
+def same_device(
+    function: Callable[_Parameters, _Result], /, *, ignore: Iterable[str] = ()
+) -> Callable[_Parameters, _Result]: ...
+
+
+@overload
+def same_device(
+    *, ignore: Iterable[str] = ()
+) -> Callable[[Callable[_Parameters, _Result]], Callable[_Parameters, _Result]]: ...
+
+
+def same_device(function: Any = None, /, *, ignore: Iterable[str] = ()) -> Any:
+    """Decorate a function so that each call checks its arguments, as `check_same_device` does.
+
+    `ignore` names the arguments that may be elsewhere, such as lengths that must be on the CPU.
+    """
+    ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
+    if function is None:
+        return functools.partial(same_device, ignore=ignored)
+    if isinstance(function, staticmethod | classmethod):
+        return type(function)(same_device(function.__func__, ignore=ignored))
+    if not callable(function) or isinstance(function, type):
+        raise TypeError(
+            f"same_device decorates a function or a method, not {function!r}. To exempt "
+            "arguments, write @same_device(ignore=[...])."
+        )
+    label = getattr(function, "__qualname__", type(function).__qualname__)
+    name_arguments = _argument_namer(function, label, ignored)
+
+    @functools.wraps(function)
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        # Bare tensors that agree need no names and no traversal.
+        device = None
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if type(value) is Tensor:
+                if device is None:
+                    device = value.device
+                    continue
+                if value.device == device:
+                    continue
+            elif type(value) in ATOMS:
+                continue
+            _common_device(label, name_arguments(args, kwargs))
+            break
+        return function(*args, **kwargs)
+
+    return checked
+
+
+def _argument_namer(
+    function: Callable[..., Any], label: str, ignored: frozenset[str]
+) -> Callable[[tuple[Any, ...], dict[str, Any]], Entries]:
+    """A function that names the arguments of a call and drops those ignored."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # Torch's built-in functions have none.
+        signature = inspect.signature(lambda *args, **kwargs: None)
+    by_kind: dict[object, list[str]] = {}
+    for name, parameter in signature.parameters.items():
+        by_kind.setdefault(parameter.kind, []).append(name)
+    kinds = inspect.Parameter
+    positional = by_kind.get(kinds.POSITIONAL_ONLY, []) + by_kind.get(
+        kinds.POSITIONAL_OR_KEYWORD, []
+    )
+    (rest,) = by_kind.get(kinds.VAR_POSITIONAL, ["args"])
+    (extra,) = by_kind.get(kinds.VAR_KEYWORD, [None])
+    declared = tuple(signature.parameters)
+    if extra is None and (unknown := ignored.difference(declared)):
+        raise ValueError(
+            f"ignore names {', '.join(sorted(map(repr, unknown)))}, but the arguments of {label} "
+            f"are: {', '.join(declared)}."
+        )
+    exempt = tuple(ignored)
+
+    def name_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Entries:
+        named = [(name, args[index]) for index, name in enumerate(positional[: len(args)])]
+        if len(args) > len(positional):
+            named.append((rest, args[len(positional) :]))
+        named += [item for item in kwargs.items() if item[0] in declared or extra not in exempt]
+        return [(name, value) for name, value in named if name not in exempt]
+
+    return name_arguments
+
+
+def _common_device(label: str, roots: Entries) -> torch.device | None:
+    __tracebackhide__ = True
+    if torch.compiler.is_dynamo_compiling():
+        devices = traced_devices([value for _, value in roots])
+        if all(device == devices[0] for device in devices):
+            return devices[0] if devices else None
+        # Dynamo gives up here, and the call runs as plain Python and raises.
+    tensors = _tensors(roots)
+    first = next(tensors, None)
+    if first is None:
+        return None
+    device = first[0].device
+    for tensor, node, suffix in tensors:
+        if tensor.device != device:
+            raise DeviceMismatchError(
+                f"{label}: {node.path()}{suffix} is on {tensor.device}, but "
+                f"{first[1].path()}{first[2]} is on {device}. Move one of them, for instance with "
+                "placewise.to_device."
+            )
+    return device
+
+
+def _tensors(roots: Entries) -> Iterator[tuple[Tensor, Node, str]]:
+    """Each tensor, with the node that has it and the rest of its path."""
+    for node in walk(roots, _OPENED).values():
+        if node.kind.role is Role.TENSOR:
+            yield node.value, node, ""
+        elif node.kind.role is Role.IN_PLACE:
+            # The paths of submodules start with a dot only if the prefix is not empty.
+            for slot in slots_of(node.value, "_"):
+                yield slot.tensor, node, slot.path[1:]
+            if isinstance(node.value, torch.nn.Module):
+                for prefix, module in node.value.named_modules(prefix="_"):
+                    for name, tensor in loose_tensors(module):
+                        yield tensor, node, f"{prefix[1:]}.{name}"

@@ -1,0 +1,95 @@
+"""`placewise info`: the devices, what "auto" picks, and why."""
+
+import argparse
+import os
+import platform
+import re
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    summary = 'show the devices, what "auto" picks and why'
+    commands.add_parser("info", help=summary, description=summary).set_defaults(run=_run)
+
+
+def _run(options: argparse.Namespace) -> int:
+    from .._devices import DeviceUnavailableError
+
+    status = 0
+    for section in (_versions, _devices, _choice, _stage_choices, _launch):
+        try:
+            for line in section():
+                print(line)
+        except (ValueError, DeviceUnavailableError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            status = 1
+    return status
+
+
+def _versions() -> Iterator[str]:
+    import torch
+
+    yield f"torch {torch.__version__}, Python {platform.python_version()}"
+
+
+def _devices() -> Iterator[str]:
+    from .._backends import present
+
+    yield "devices:"
+    for device in present():
+        yield f"  {device!s:8} {', '.join(_facts(device))}"
+
+
+def _facts(device: "torch.device") -> Iterator[str]:
+    from .._backends import backend
+    from .._devices import memory
+    from .._precision import PRECISION_NAMES, settle_precision
+
+    if device.type == "cpu":
+        yield platform.machine()
+    elif hasattr(backend(device.type), "get_device_name"):
+        yield backend(device.type).get_device_name(device.index)
+    try:
+        free, total = memory(device)
+        yield f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free"
+    except RuntimeError:  # A back end that keeps no account, or a GPU that another process holds.
+        yield "memory unknown"
+    yield f"best precision {PRECISION_NAMES[settle_precision(None, device)]}"
+
+
+def _choice() -> Iterator[str]:
+    from .._backends import why_absent
+    from .._devices import DEVICE_VARIABLE, choose, locate
+
+    request, variable = choose(DEVICE_VARIABLE)
+    if variable is not None:
+        reason = f"{variable}={os.environ[variable]} says so."
+    elif request.type == "cpu":
+        reason = f"there is no accelerator. {why_absent(None)}"
+    else:
+        reason = "it is the current accelerator."
+    yield f'"auto" picks {locate(request, variable)}, because {reason}'
+
+
+def _stage_choices() -> Iterator[str]:
+    from .._devices import choose, locate
+
+    for name in sorted(os.environ):
+        if (match := re.fullmatch(r"PLACEWISE_(.+)_DEVICE", name)) and choose(name).variable:
+            yield f'stage "{match[1].lower()}" picks {locate(*choose(name))}, because of {name}.'
+
+
+def _launch() -> Iterator[str]:
+    from .._launchers import detect
+
+    launch = detect(os.environ)
+    if launch.launcher is not None:
+        yield (
+            f"launched by {launch.launcher.name}: rank {launch.rank} of {launch.size}, "
+            f"local rank {launch.local_rank}"
+        )

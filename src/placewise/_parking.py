@@ -1,0 +1,73 @@
+"""Taking one parameter to another device and back, unnoticed by whoever holds it.
+
+`parameter.data = ...` across devices resets the gradient accumulator, on which DDP has its hooks:
+the ranks would then drift apart in silence. So the parameter's contents are swapped out whole and
+parked, and on return are swapped in again and given the new values.
+"""
+
+from weakref import WeakValueDictionary
+
+import torch
+
+from ._in_place import replace_values
+from ._torch_private import is_wrapper, swap_contents
+
+# The contents that a parameter had on an earlier trip, for as long as something else holds them.
+# A DDP wrapper built during that trip does, and works again only if the same contents return.
+_earlier: WeakValueDictionary[tuple[int, torch.device], torch.Tensor] = WeakValueDictionary()
+
+
+def park(parameter: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Move `parameter` to `device`. The tensor returned holds its former contents."""
+    other = _earlier.pop((id(parameter), device), None)
+    if other is None or not _can_overwrite(other.data, parameter.data):
+        other = parameter.data.to(device)
+    else:
+        other.data.copy_(parameter.data)
+    other.requires_grad = parameter.requires_grad
+    if parameter.grad_dtype != parameter.dtype:  # type: ignore[attr-defined]
+        other.grad_dtype = parameter.grad_dtype  # type: ignore[attr-defined]
+    other.grad = None if parameter.grad is None else parameter.grad.to(device)
+    swap_contents(parameter, other)
+    return other
+
+
+def unpark(parameter: torch.Tensor, parked: torch.Tensor, *, keep_changes: bool) -> None:
+    """Give `parameter` its parked contents again, with the values and gradient it has now."""
+    swap_contents(parameter, parked)
+    away, home = parked, parameter.device
+    if keep_changes and not away.is_meta:
+        grad = None if away.grad is None else brought_back(away.grad, parameter.grad, home)
+        before = parameter.data
+        if (values := brought_back(away.data, before, home)) is not before:
+            replace_values(parameter, values, grad)
+        parameter.grad = grad
+        if parameter.requires_grad != away.requires_grad:
+            parameter.requires_grad = away.requires_grad
+    away.grad = None
+    vars(away)["_parameter"] = parameter  # So that the id in the key is not reused.
+    _earlier[id(parameter), away.device] = away
+
+
+def brought_back(
+    values: torch.Tensor, original: torch.Tensor | None, home: torch.device
+) -> torch.Tensor:
+    """`values` at `home`: in the memory of `original` if they fit, so that its views see them."""
+    if original is None or not _can_overwrite(original, values):
+        return values.to(home)
+    with torch.inference_mode(original.is_inference()):
+        # `.data` leaves the version alone, so a backward pass that is pending can still run.
+        original.data.copy_(values.data)
+    return original
+
+
+def _can_overwrite(target: torch.Tensor, values: torch.Tensor) -> bool:
+    for tensor in (target, values):
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            return False
+    if is_wrapper(target) or (target.shape, target.dtype) != (values.shape, values.dtype):
+        return False
+    is_expanded = any(
+        n > 1 and step == 0 for n, step in zip(target.shape, target.stride(), strict=True)
+    )
+    return not is_expanded

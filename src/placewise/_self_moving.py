@@ -1,0 +1,78 @@
+"""Objects with a `to` method.
+
+The method knows what should move and what must stay, but it may work in place, and given a dtype
+it may cast integers. So it runs on a copy whose floats are already cast, and gets only the device.
+"""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ._copy import Copy
+from ._kinds import Role
+from ._transfer import Transfer
+from ._tree import Node, walk
+
+_ANYTHING = (Role.CONTAINER, Role.SELF_MOVING, Role.UNKNOWN)
+
+
+def move_by_method(node: Node, transfer: Transfer, made: dict[int, Any]) -> Any:
+    """The moved copy of an object, given the copies `made` so far of what encloses it."""
+    enclosing = [id(outer.value) for outer in node.lineage()[:-1]]
+    parts = {identity: made[identity] for identity in enclosing if identity in made}
+    nodes = walk([("", node.value)], _ANYTHING, skip=enclosing)
+    cast = Transfer(None, transfer.dtype)
+    originals = {}
+    for identity, part in nodes.items():
+        if part.kind.role is Role.TENSOR:
+            parts[identity] = cast(part.value)
+            originals[id(parts[identity])] = part.value
+    twin = Copy(nodes, parts, lambda part: part.kind.role in (Role.TENSOR, Role.SELF_MOVING))
+    private = twin.finish()
+    if transfer.device is None:
+        return private
+    if private is node.value:
+        private = _shallow_copy(private)
+    with _SharedMoves(transfer, originals):
+        return call_to(private, transfer.device)
+
+
+def call_to(value: Any, device: torch.device) -> Any:
+    moved = value.to(device)
+    return value if moved is None else moved
+
+
+def _shallow_copy(value: Any) -> Any:
+    try:
+        return copy.copy(value)
+    except TypeError:  # An extension type with no pickle support: there is no way to copy it.
+        return value
+
+
+class _SharedMoves(TorchFunctionMode):
+    """Sends the method's `tensor.to(device)` calls through the transfer, so each happens once."""
+
+    def __init__(self, transfer: Transfer, originals: dict[int, torch.Tensor]) -> None:
+        super().__init__()
+        self._transfer = transfer
+        self._originals = originals
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", None) == "to" and args and id(args[0]) in self._originals:
+            device = args[1] if len(args) > 1 else kwargs.get("device")
+            if isinstance(device, torch.device) and device == self._transfer.device:
+                original, done = self._originals[id(args[0])], self._transfer.done
+                if id(original) not in done:
+                    done[id(original)] = self._transfer.convert(args[0])
+                return done[id(original)]
+        return func(*args, **kwargs)

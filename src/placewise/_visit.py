@@ -1,0 +1,186 @@
+"""The stay of modules and optimizers on a stage's device."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+import torch
+
+from ._in_place import convert_the_rest, outside_autograd, replace_values
+from ._parking import brought_back, park, unpark
+from ._pinned import refuse_if_pinned
+from ._slots import Owner, Slot, slots_of, submodules
+from ._torch_private import converts_itself
+from ._transfer import Transfer, name_leaf
+
+_lock = threading.RLock()
+_active: list["_Visit"] = []
+
+
+@contextmanager
+def visiting(owners: Sequence[Owner], device: torch.device) -> Iterator[None]:
+    """Keep `owners` on `device` for the length of the block."""
+    with _lock, outside_autograd():
+        visit = _Visit(owners, device)
+        if any(other.device != device for other in visit.in_other_threads()):
+            raise RuntimeError(
+                f"Cannot move to {device} a model that a stage in another thread is using on "
+                "another device. Wait for that stage to end, or give this thread a copy."
+            )
+        visit.arrive()
+        _active.append(visit)
+    try:
+        yield
+    finally:
+        with _lock, outside_autograd():
+            _active.remove(visit)
+            visit.end()
+
+
+class _Visit:
+    def __init__(self, owners: Sequence[Owner], device: torch.device) -> None:
+        self.device = device
+        self._thread = threading.get_ident()
+        self._owners = owners
+        self._slots = self._current_slots()  # These keep alive the tensors whose ids are keys.
+        self._homes = {id(slot.tensor): slot.tensor.device for slot in self._slots}
+        self._parked: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._copies: dict[int, torch.Tensor] = {}  # Of buffers and state, by the original's id.
+        self._special: list[tuple[torch.nn.Module, list[torch.device]]] = []
+        self._inherited: list[_Visit] = []
+
+    def in_other_threads(self) -> list["_Visit"]:
+        """The visits of other threads that share a tensor with this one."""
+        return [
+            other
+            for other in _active
+            if other._thread != self._thread and not other._homes.keys().isdisjoint(self._homes)
+        ]
+
+    def arrive(self) -> None:
+        for owner in self._owners:
+            refuse_if_pinned(owner, self.device)
+        try:
+            for slot in self._slots:
+                try:
+                    self._move_in(slot)
+                except Exception as error:
+                    name_leaf(error, slot.path)
+                    raise
+            for owner in self._owners:
+                for module in filter(converts_itself, submodules(owner)):
+                    self._move_in_the_rest(module)
+        except BaseException:
+            self._undo()
+            raise
+
+    def end(self) -> None:
+        """Leave, or if another thread is still using the tensors, have it do that for us."""
+        if others := self.in_other_threads():
+            others[0]._inherited.append(self)
+            return
+        with ExitStack() as later:
+            for visit in self._inherited:
+                visit._thread = self._thread
+                later.callback(visit.end)
+            self._leave()
+
+    def _current_slots(self) -> list[Slot]:
+        return [slot for owner in self._owners for slot in slots_of(owner, type(owner).__name__)]
+
+    def _move_in(self, slot: Slot) -> None:
+        tensor = slot.tensor
+        if self._homes[id(tensor)] == self.device:
+            return
+        if slot.is_parameter and id(tensor) not in self._parked:
+            self._parked[id(tensor)] = tensor, park(tensor, self.device)
+        if id(tensor) in self._parked:
+            slot.put(tensor)  # A scripted module holds the contents, not the Python object.
+            return
+        if id(tensor) not in self._copies:
+            self._copies[id(tensor)] = tensor.to(self.device)
+        slot.put(self._copies[id(tensor)])
+
+    def _move_in_the_rest(self, module: torch.nn.Module) -> None:
+        homes: list[torch.device] = []
+        self._special.append((module, homes))
+
+        def move(tensor: torch.Tensor) -> torch.Tensor:
+            homes.append(tensor.device)
+            return tensor.to(self.device)
+
+        convert_the_rest(module, move)
+
+    def _undo(self) -> None:
+        for parameter, parked in self._parked.values():
+            unpark(parameter, parked, keep_changes=False)
+        for slot in self._slots:
+            slot.put(slot.tensor)
+        self._return_the_rest()
+
+    def _leave(self) -> None:
+        slots = self._current_slots()
+        # One failure must not strand the other tensors. The callbacks run last to first.
+        with ExitStack() as steps:
+            steps.callback(self._return_the_rest)
+            steps.callback(self._return_slots, slots)
+            for parameter, parked in self._parked.values():
+                steps.callback(unpark, parameter, parked, keep_changes=True)
+
+    def _return_slots(self, slots: list[Slot]) -> None:
+        by_place = {(id(slot.table), slot.key): slot.tensor for slot in self._slots}
+        by_copy = {
+            id(self._copies[id(slot.tensor)]): slot.tensor
+            for slot in self._slots
+            if id(slot.tensor) in self._copies
+        }
+        returned: dict[int, torch.Tensor] = {}
+        for slot in slots:
+            tensor = slot.tensor
+            if id(tensor) not in returned:
+                original = by_copy.get(id(tensor))
+                former = by_place.get((id(slot.table), slot.key))
+                returned[id(tensor)] = self._return(slot, original, former)
+            slot.put(returned[id(tensor)])
+        if self.device.type == "meta":
+            self._drop_state_without_values()
+
+    def _drop_state_without_values(self) -> None:
+        for owner in self._owners:
+            if isinstance(owner, torch.optim.Optimizer):
+                for slot in slots_of(owner, ""):
+                    parameter = slot.follows
+                    if parameter is not None and slot.tensor.is_meta and not parameter.is_meta:
+                        owner.state.pop(parameter, None)
+
+    def _return(
+        self, slot: Slot, original: torch.Tensor | None, former: torch.Tensor | None
+    ) -> torch.Tensor:
+        """The tensor of `slot` at home. It is a copy of `original`, or has replaced `former`."""
+        tensor = slot.tensor
+        known = (each for each in (tensor, original, slot.follows, former) if each is not None)
+        home = next((self._homes[id(each)] for each in known if id(each) in self._homes), None)
+        if home is None:
+            home = self._home_of_neighbours(slot) if tensor.device == self.device else tensor.device
+        if tensor.device == home:
+            return tensor
+        if tensor.is_meta:
+            return next((each for each in (original, former) if each is not None), tensor)
+        if not slot.is_parameter:
+            return brought_back(tensor, original, home)
+        grad = None if tensor.grad is None else tensor.grad.to(home)
+        replace_values(tensor, tensor.data.to(home), grad)
+        return tensor
+
+    def _home_of_neighbours(self, new: Slot) -> torch.device:
+        """For a tensor added during the visit, the home of the nearest one that was there."""
+        path = new.path
+        while path := path.rpartition(".")[0]:
+            for slot in self._slots:
+                if slot.path.startswith(f"{path}."):
+                    return self._homes[id(slot.tensor)]
+        return self.device
+
+    def _return_the_rest(self) -> None:
+        for module, homes in self._special:
+            convert_the_rest(module, Transfer(homes[0] if homes else None).convert)
