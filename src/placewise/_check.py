@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ._kinds import ATOMS, Entries, Role
 from ._slots import loose_tensors, slots_of
+from ._torch_private import uncompiled
 from ._traced import traced_devices
 from ._tree import Node, walk
 
@@ -82,6 +83,8 @@ def same_device(function: Any = None, /, *, ignore: Iterable[str] = ()) -> Any:
             break
         return function(*args, **kwargs)
 
+    # Dynamo limits recompilations per code object, which all decorated functions would share.
+    checked.__code__ = checked.__code__.replace()  # type: ignore[attr-defined]
     return checked
 
 
@@ -124,9 +127,16 @@ def _common_device(label: str, roots: Entries) -> torch.device | None:
     __tracebackhide__ = True
     if torch.compiler.is_dynamo_compiling():
         devices = traced_devices([value for _, value in roots])
-        if all(device == devices[0] for device in devices):
-            return devices[0] if devices else None
-        # Dynamo gives up here, and the call runs as plain Python and raises.
+        for device in devices:
+            if device != devices[0]:
+                # Only `fullgraph=True` shows this. Otherwise dynamo reruns the call as Python.
+                raise DeviceMismatchError(f"{label} has tensors on {device} and on {devices[0]}.")
+        return devices[0] if devices else None
+    return uncompiled(_compare)(label, roots)
+
+
+def _compare(label: str, roots: Entries) -> torch.device | None:
+    __tracebackhide__ = True
     tensors = _tensors(roots)
     first = next(tensors, None)
     if first is None:

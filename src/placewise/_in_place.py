@@ -1,12 +1,13 @@
 """Moving modules and optimizers for good, as `Module.to` does, but all or nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from ._followers import Followers
 from ._slots import Owner, Slot, slots_of, submodules
-from ._torch_private import accepts_data, convert_module, converts_itself, swap_contents
+from ._torch_private import accepts_data, swap_contents
 from ._transfer import Transfer, name_leaf
 
 
@@ -30,27 +31,17 @@ def replace_values(
     parameter.grad = grad
 
 
-def convert_the_rest(
-    module: torch.nn.Module, convert: Callable[[torch.Tensor], torch.Tensor]
-) -> None:
-    """Let a module whose parameters and buffers have moved see to whatever else it keeps."""
-    moved = [slot.tensor for slot in slots_of(module, "")]
-    moved += [grad for parameter in module.parameters() if (grad := parameter.grad) is not None]
-    identities = {id(tensor) for tensor in moved}
-    convert_module(module, lambda tensor: tensor if id(tensor) in identities else convert(tensor))
-
-
 class InPlaceMove:
     """Makes every copy first, so that a failure leaves each owner as it was."""
 
     def __init__(self, transfer: Transfer) -> None:
         self._transfer = transfer
-        self._modules: dict[int, torch.nn.Module] = {}
+        self._modules: list[torch.nn.Module] = []
         self._slots: list[Slot] = []
         self._parameters: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = {}
 
     def prepare(self, owner: Owner, path: str) -> None:
-        self._modules.update((id(module), module) for module in submodules(owner))
+        self._modules += submodules(owner)
         with outside_autograd():
             for slot in slots_of(owner, path):
                 try:
@@ -61,18 +52,15 @@ class InPlaceMove:
                 self._slots.append(slot)
 
     def commit(self) -> None:
+        if not self._slots and not self._modules:
+            return
         transfer = self._transfer
         with outside_autograd():
             for parameter, values, grad in self._parameters.values():
                 replace_values(parameter, values, grad)
             for slot in self._slots:
                 slot.put(transfer.done[id(slot.tensor)])
-            for module in self._modules.values():
-                if converts_itself(module):
-                    convert_the_rest(module, transfer.convert)
-                # Lightning's modules, among others, learn of their device in `to`.
-                if transfer.device is not None and _overrides_to(module):
-                    module.to(transfer.device)
+            Followers(self._modules).follow(transfer)
 
     def _copy(self, slot: Slot) -> None:
         tensor, transfer = slot.tensor, self._transfer
@@ -85,7 +73,3 @@ class InPlaceMove:
             if (values := transfer.convert(before)) is not before:
                 grad = None if tensor.grad is None else transfer.convert(tensor.grad)
                 self._parameters[id(tensor)] = tensor, values, grad
-
-
-def _overrides_to(module: torch.nn.Module) -> bool:
-    return any("to" in vars(cls) for cls in type(module).__mro__ if cls is not torch.nn.Module)

@@ -155,11 +155,12 @@ class Kind:
 
 
 def kind_of(value: object) -> Kind:
-    kind = kind_of_type(type(value))
+    cls: type = type(value)
+    kind = kind_of_type(cls)
     if kind.role is not Role.UNKNOWN:
         return kind
     # Asked each time, since a type may be registered with pytree after we first meet it.
-    node = pytree_node(type(value))
+    node = pytree_node(cls)
     if node is None:
         return kind
     if kind.layout is not None:
@@ -167,7 +168,7 @@ def kind_of(value: object) -> Kind:
         held = {id(attribute) for _, attribute in kind.layout.attributes(value)}
         if held and all(id(child) in held for child in node.flatten_fn(value)[0]):
             return Kind(Role.CONTAINER, kind.layout)
-    return Kind(Role.CONTAINER, _Pytree(type(value), node))
+    return Kind(Role.CONTAINER, _Pytree(cls, node))
 
 
 @functools.lru_cache(maxsize=1024)

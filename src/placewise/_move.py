@@ -80,6 +80,9 @@ def _move_plain(
         copy, entries = data.copy(), data.items()
     elif cls is list or cls is tuple:
         copy, entries = [*data], enumerate(data)
+    elif cls is Tensor:
+        alone = _move_plain([data], device, dtype, non_blocking, done, depth)
+        return None if alone is None else alone[0]
     else:
         return None
     for key, value in entries:
@@ -90,7 +93,7 @@ def _move_plain(
             moved = done.get(identity := id(value))
             if moved is None:
                 try:
-                    moved = done[identity] = value.to(device, cast, non_blocking)  # type: ignore[arg-type]
+                    moved = done[identity] = value.to(device, cast, non_blocking)
                 except Exception:  # The full traversal meets it again, and knows the path.
                     return None
         elif type(value) in ATOMS:
@@ -129,10 +132,9 @@ def _move_anything(data: Any, transfer: Transfer) -> Any:
     copy = Copy(nodes, made, lambda node: node.kind.role in (Role.TENSOR, Role.SELF_MOVING))
     for node in by_role[Role.SELF_MOVING]:
         with naming(node):
-            made[id(node.value)] = move_by_method(node, transfer, made)
+            made[id(node.value)] = move_by_method(node, transfer, in_place, made)
     moved = copy.finish(lambda node, container: _tell_device(node, container, transfer.device))
-    if by_role[Role.IN_PLACE]:
-        in_place.commit()
+    in_place.commit()
     return moved
 
 

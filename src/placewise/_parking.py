@@ -25,8 +25,8 @@ def park(parameter: torch.Tensor, device: torch.device) -> torch.Tensor:
     else:
         other.data.copy_(parameter.data)
     other.requires_grad = parameter.requires_grad
-    if parameter.grad_dtype != parameter.dtype:  # type: ignore[attr-defined]
-        other.grad_dtype = parameter.grad_dtype  # type: ignore[attr-defined]
+    if parameter.grad_dtype != parameter.dtype:
+        other.grad_dtype = parameter.grad_dtype
     other.grad = None if parameter.grad is None else parameter.grad.to(device)
     swap_contents(parameter, other)
     return other

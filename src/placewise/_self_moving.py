@@ -12,6 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ._copy import Copy
+from ._in_place import InPlaceMove
 from ._kinds import Role
 from ._transfer import Transfer
 from ._tree import Node, walk
@@ -19,17 +20,21 @@ from ._tree import Node, walk
 _ANYTHING = (Role.CONTAINER, Role.SELF_MOVING, Role.UNKNOWN)
 
 
-def move_by_method(node: Node, transfer: Transfer, made: dict[int, Any]) -> Any:
+def move_by_method(
+    node: Node, transfer: Transfer, in_place: InPlaceMove, made: dict[int, Any]
+) -> Any:
     """The moved copy of an object, given the copies `made` so far of what encloses it."""
     enclosing = [id(outer.value) for outer in node.lineage()[:-1]]
     parts = {identity: made[identity] for identity in enclosing if identity in made}
-    nodes = walk([("", node.value)], _ANYTHING, skip=enclosing)
+    nodes = walk([(node.path(), node.value)], _ANYTHING, skip=enclosing)
     cast = Transfer(None, transfer.dtype)
     originals = {}
     for identity, part in nodes.items():
         if part.kind.role is Role.TENSOR:
             parts[identity] = cast(part.value)
             originals[id(parts[identity])] = part.value
+        elif part.kind.role is Role.IN_PLACE and _is_in_plain_sight(part):
+            in_place.prepare(part.value, part.path())
     twin = Copy(nodes, parts, lambda part: part.kind.role in (Role.TENSOR, Role.SELF_MOVING))
     private = twin.finish()
     if transfer.device is None:
@@ -43,6 +48,11 @@ def move_by_method(node: Node, transfer: Transfer, made: dict[int, Any]) -> Any:
 def call_to(value: Any, device: torch.device) -> Any:
     moved = value.to(device)
     return value if moved is None else moved
+
+
+def _is_in_plain_sight(node: Node) -> bool:
+    """Whether no unknown object, such as a trainer that the batch refers to, stands in the way."""
+    return all(outer.kind.role is not Role.UNKNOWN for outer in node.lineage())
 
 
 def _shallow_copy(value: Any) -> Any:

@@ -1,7 +1,9 @@
 """Every use that the library makes of torch's private API. Each has a test of its own."""
 
+import functools
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.utils import _pytree
@@ -19,6 +21,16 @@ def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without its import of dynamo (seconds)."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def uncompiled(function: _Function) -> _Function:
+    """`function`, safe from a `torch.compile` further up the stack, with no import of dynamo."""
+    return cast(_Function, _disabled(function)) if "torch._dynamo" in sys.modules else function
+
+
+@functools.cache
+def _disabled(function: Callable[..., Any]) -> Any:
+    return torch.compiler.disable(function)
 
 
 def parameters_of(module: torch.nn.Module) -> Any:

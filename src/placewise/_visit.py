@@ -6,11 +6,11 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from ._in_place import convert_the_rest, outside_autograd, replace_values
+from ._followers import Followers
+from ._in_place import outside_autograd, replace_values
 from ._parking import brought_back, park, unpark
 from ._pinned import refuse_if_pinned
 from ._slots import Owner, Slot, slots_of, submodules
-from ._torch_private import converts_itself
 from ._transfer import Transfer, name_leaf
 
 _lock = threading.RLock()
@@ -46,7 +46,7 @@ class _Visit:
         self._homes = {id(slot.tensor): slot.tensor.device for slot in self._slots}
         self._parked: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._copies: dict[int, torch.Tensor] = {}  # Of buffers and state, by the original's id.
-        self._special: list[tuple[torch.nn.Module, list[torch.device]]] = []
+        self._followers = Followers(module for owner in owners for module in submodules(owner))
         self._inherited: list[_Visit] = []
 
     def in_other_threads(self) -> list["_Visit"]:
@@ -67,9 +67,9 @@ class _Visit:
                 except Exception as error:
                     name_leaf(error, slot.path)
                     raise
-            for owner in self._owners:
-                for module in filter(converts_itself, submodules(owner)):
-                    self._move_in_the_rest(module)
+            # With nothing to move there is nothing to follow, unless all is in plain attributes.
+            if self._parked or self._copies or not self._slots:
+                self._followers.follow(Transfer(self.device))
         except BaseException:
             self._undo()
             raise
@@ -101,28 +101,18 @@ class _Visit:
             self._copies[id(tensor)] = tensor.to(self.device)
         slot.put(self._copies[id(tensor)])
 
-    def _move_in_the_rest(self, module: torch.nn.Module) -> None:
-        homes: list[torch.device] = []
-        self._special.append((module, homes))
-
-        def move(tensor: torch.Tensor) -> torch.Tensor:
-            homes.append(tensor.device)
-            return tensor.to(self.device)
-
-        convert_the_rest(module, move)
-
     def _undo(self) -> None:
         for parameter, parked in self._parked.values():
             unpark(parameter, parked, keep_changes=False)
         for slot in self._slots:
             slot.put(slot.tensor)
-        self._return_the_rest()
+        self._followers.go_back()
 
     def _leave(self) -> None:
         slots = self._current_slots()
         # One failure must not strand the other tensors. The callbacks run last to first.
         with ExitStack() as steps:
-            steps.callback(self._return_the_rest)
+            steps.callback(self._followers.go_back)
             steps.callback(self._return_slots, slots)
             for parameter, parked in self._parked.values():
                 steps.callback(unpark, parameter, parked, keep_changes=True)
@@ -180,7 +170,3 @@ class _Visit:
                 if slot.path.startswith(f"{path}."):
                     return self._homes[id(slot.tensor)]
         return self.device
-
-    def _return_the_rest(self) -> None:
-        for module, homes in self._special:
-            convert_the_rest(module, Transfer(homes[0] if homes else None).convert)
