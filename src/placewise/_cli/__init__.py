@@ -3,13 +3,13 @@
 import argparse
 from collections.abc import Sequence
 
-from . import info
+from . import info, run, verify
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="placewise", description="The device layer for PyTorch.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (info,):
+    for command in (run, info, verify):
         command.add_parser(commands)
     options = parser.parse_args(arguments)
     status: int = options.run(options)

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -12,35 +12,36 @@ from . import channel, tally
 from .options import Options
 
 if TYPE_CHECKING:
-    from .patches import Patches
     from .simulation import Simulation
 
 OPTIONS = "PLACEWISE_SIMULATION"
 PROGRAM_PID = "PLACEWISE_PROGRAM_PID"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+_ARGUMENTS_BEFORE_ENV = 10  # Of `subprocess.Popen`.
 
 
 def install(simulation: "Simulation") -> None:
-    pass_on(simulation.options, simulation.patches)
+    for name, value in variables(simulation.options).items():
+        simulation.patches.item(os.environ, name, value)
+    simulation.patches.set(subprocess.Popen, "__init__", popen_init())
     tally.include(simulation)
 
 
-def pass_on(options: Options, patches: "Patches") -> None:
-    """Have child Pythons simulate `options`, until `patches` is undone."""
-    for name, value in variables(options).items():
-        patches.item(os.environ, name, value)
+def popen_init() -> Callable[..., None]:
+    """For programs that copy their environment and replace PYTHONPATH, which loses the GPUs."""
     real_init = subprocess.Popen.__init__
 
-    # Programs often copy their environment and replace PYTHONPATH, which would lose the GPUs.
     @functools.wraps(real_init)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
         given = kwargs.get("env")
         env = os.environ if given is None else given
-        if OPTIONS in env and (path := _python_path(env)) != env.get("PYTHONPATH"):
-            kwargs["env"] = {**env, "PYTHONPATH": path}
+        if OPTIONS in env and len(args) <= _ARGUMENTS_BEFORE_ENV:
+            path = _python_path(env)
+            if path != env.get("PYTHONPATH"):
+                kwargs["env"] = {**env, "PYTHONPATH": path}
         real_init(self, *args, **kwargs)
 
-    patches.set(subprocess.Popen, "__init__", init)
+    return init
 
 
 def variables(options: Options) -> dict[str, str]:

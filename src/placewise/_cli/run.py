@@ -1,0 +1,95 @@
+"""`placewise run`: this process turns into `python`, with the simulation in its environment.
+
+So everything that a program can see of how it was started is Python's own doing.
+"""
+
+import argparse
+import functools
+import os
+import signal
+import subprocess
+import sys
+
+from .._sim import children, summary
+from .._sim.options import MODELS, Options
+
+
+def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a Python program on simulated GPUs",
+        description="Run a program as `python` would, on simulated CUDA GPUs.",
+        usage="%(prog)s [options] (script.py | -m module | -c code) [args]",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--gpus", type=int, default=1, metavar="N", help="how many (default: 1)")
+    parser.add_argument(
+        "--model", default="A100", metavar="M", help=f"{', '.join(MODELS)} (default: A100)"
+    )
+    parser.add_argument("--memory", metavar="SIZE", help="each GPU's memory, such as 16GiB")
+    rest = argparse.REMAINDER
+    parser.add_argument("-m", dest="module", nargs=rest, help="run a module, as `python -m`")
+    parser.add_argument("-c", dest="code", nargs=rest, help="run a string, as `python -c`")
+    parser.add_argument("script", nargs=rest, help="a file, folder or zip file, and its arguments")
+    parser.set_defaults(run=functools.partial(_run, parser))
+
+
+def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    try:
+        options = Options.checked(arguments.gpus, arguments.model, arguments.memory)
+    except ValueError as error:
+        parser.error(str(error))
+    command = [sys.executable, *_interpreter_flags(), *_program(parser, arguments)]
+    print(summary.first_line(options), file=sys.stderr, flush=True)
+    if os.name != "posix":
+        return _run_as_child(command, options)
+    variables = {**children.variables(options), children.PROGRAM_PID: str(os.getpid())}
+    os.execve(sys.executable, command, {**os.environ, **variables})
+
+
+def _program(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> list[str]:
+    """The words for `python`. argparse hands `script` whatever follows a `--` after `-m`."""
+    words: list[str] = arguments.script
+    for flag, given in (("-m", arguments.module), ("-c", arguments.code)):
+        if given is not None:
+            if not given:
+                parser.error(f"argument {flag}: expected one argument")
+            return [flag, *given, *words]
+    if words[:1] == ["--"]:
+        words = words[1:]
+    if not words:
+        parser.error("name a script, or a module with -m")
+    if words[0] != "-" and not _can_be_run(words[0]):
+        parser.error(f"can't open file {words[0]!r}; for a module, write -m {words[0]}")
+    return ["--", *words] if words[0].startswith("-") and words[0] != "-" else words
+
+
+def _can_be_run(path: str) -> bool:
+    """Python also takes a folder inside a zip file."""
+    archive = path
+    while archive and not os.path.exists(archive) and archive != os.path.dirname(archive):
+        archive = os.path.dirname(archive)
+    return archive == path or os.path.isfile(archive)
+
+
+def _interpreter_flags() -> list[str]:
+    """Those of `python -X dev -m placewise`, less the ones that keep `sitecustomize` from us."""
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    unbuffered = ["-u"] if getattr(sys.__stdout__, "write_through", False) else []
+    return [flag for flag in flags if flag not in ("-E", "-I", "-S")] + unbuffered
+
+
+def _run_as_child(command: list[str], options: Options) -> int:
+    """For Windows, where `exec` would hand the prompt back while the program still runs."""
+    from .._sim.run import Run
+
+    run = Run(options)
+    # The console sends Ctrl-C to the program too, which decides what becomes of it.
+    handler = signal.signal(signal.SIGINT, lambda number, frame: None)
+    try:
+        return subprocess.call(command)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        run.hand_in()
+        print(*summary.closing_lines(run.outcome()), sep="\n", file=sys.stderr)
+        run.stop()

@@ -1,0 +1,40 @@
+"""Tensors for probes. With no sizes they are 0-dim."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import Inapplicable, Probes
+
+
+def cpu(*sizes: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.ones(sizes, dtype=dtype, device="cpu")
+
+
+def gpu(*sizes: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.ones(sizes, dtype=dtype, device="cuda:0")
+
+
+def gpu1(*sizes: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.ones(sizes, dtype=dtype, device=second_gpu())
+
+
+def second_gpu() -> torch.device:
+    if torch.cuda.device_count() < 2:
+        raise Inapplicable("needs two GPUs")
+    return torch.device("cuda:1")
+
+
+def each(table: dict[str, Any], suffix: str, probe: Callable[[Any], object]) -> Probes:
+    """One probe for each row of `table`, named after the row."""
+
+    def bound(row: Any) -> Callable[[], object]:
+        return lambda: probe(row)
+
+    return {f"{name}_{suffix}": bound(row) for name, row in table.items()}
+
+
+def functions(names: str, home: object = torch) -> dict[str, Any]:
+    return {name: getattr(home, name) for name in names.split()}
