@@ -2,13 +2,15 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from ._kinds import ATOMS, Entries, Role
+from ._kinds import ATOMS, Role
+from ._layouts import Entries
 from ._slots import loose_tensors, slots_of
 from ._torch_private import uncompiled
 from ._traced import traced_devices
@@ -32,7 +34,9 @@ def check_same_device(*values: object, **named: object) -> torch.device | None:
     """
     __tracebackhide__ = True
     roots = [(f"values[{index}]", value) for index, value in enumerate(values)]
-    return _common_device("check_same_device", roots + list(named.items()))
+    caller = "" if torch.compiler.is_dynamo_compiling() else sys._getframe(1).f_code.co_qualname
+    label = f"check_same_device in {caller}" if caller else "check_same_device"
+    return _common_device(label, roots + list(named.items()))
 
 
 @overload

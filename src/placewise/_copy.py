@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ._kinds import Entries
+from ._layouts import Entries
 from ._tree import Node, holders
 
 # A batch's own dicts and lists are copied even if nothing in them moves: otherwise an edit of the
 # result would reach the input on one machine and not on another.
-PLAIN = frozenset({dict, list, tuple, set})
+_PLAIN = frozenset({dict, list, tuple, set})
 
 
 class Copy:
@@ -23,7 +23,7 @@ class Copy:
         self._unfinished: dict[int, Node] = {}
         needed = holders(nodes, is_held)
         for identity, node in nodes.items():
-            is_plain = type(node.value) in PLAIN and (
+            is_plain = type(node.value) in _PLAIN and (
                 node.parent is None or id(node.parent.value) in self._unfinished
             )
             if is_plain or (identity in needed and (node.items or node.attributes)):

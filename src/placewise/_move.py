@@ -1,5 +1,6 @@
 """`to_device`."""
 
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -80,6 +81,11 @@ def _move_plain(
         copy, entries = data.copy(), data.items()
     elif cls is list or cls is tuple:
         copy, entries = [*data], enumerate(data)
+    elif cls is OrderedDict and not vars(data):
+        copy, entries = data.copy(), data.items()
+    elif cls.__base__ is tuple and hasattr(cls, "_make") and not hasattr(cls, "to"):
+        fields = _move_plain([*data], device, dtype, non_blocking, done, depth)
+        return None if fields is None else tuple.__new__(cls, fields)  # A named tuple.
     elif cls is Tensor:
         alone = _move_plain([data], device, dtype, non_blocking, done, depth)
         return None if alone is None else alone[0]

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, TypeVar
 
-from ._kinds import ATOMS, Entries, Kind, Role, kind_of, kind_of_type, registered
+from ._kinds import ATOMS, Kind, Role, kind_of, kind_of_type, registered
+from ._layouts import Entries
 
 _Class = TypeVar("_Class", bound=type)
 

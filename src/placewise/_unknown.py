@@ -8,7 +8,8 @@ from weakref import WeakSet
 
 import torch
 
-from ._kinds import ATOMS, CODE
+from ._kinds import ATOMS
+from ._layouts import CODE
 from ._tree import Node
 
 _warned: WeakSet[type] = WeakSet()

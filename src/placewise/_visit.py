@@ -86,7 +86,11 @@ class _Visit:
             self._leave()
 
     def _current_slots(self) -> list[Slot]:
-        return [slot for owner in self._owners for slot in slots_of(owner, type(owner).__name__)]
+        slots = []
+        for position, owner in enumerate(self._owners):
+            name = type(owner).__name__
+            slots += slots_of(owner, f"{name}#{position}" if position else name)
+        return slots
 
     def _move_in(self, slot: Slot) -> None:
         tensor = slot.tensor
@@ -148,10 +152,7 @@ class _Visit:
     ) -> torch.Tensor:
         """The tensor of `slot` at home. It is a copy of `original`, or has replaced `former`."""
         tensor = slot.tensor
-        known = (each for each in (tensor, original, slot.follows, former) if each is not None)
-        home = next((self._homes[id(each)] for each in known if id(each) in self._homes), None)
-        if home is None:
-            home = self._home_of_neighbours(slot) if tensor.device == self.device else tensor.device
+        home = self._home(slot, original, former)
         if tensor.device == home:
             return tensor
         if tensor.is_meta:
@@ -162,11 +163,22 @@ class _Visit:
         replace_values(tensor, tensor.data.to(home), grad)
         return tensor
 
-    def _home_of_neighbours(self, new: Slot) -> torch.device:
-        """For a tensor added during the visit, the home of the nearest one that was there."""
-        path = new.path
+    def _home(
+        self, slot: Slot, original: torch.Tensor | None, former: torch.Tensor | None
+    ) -> torch.device:
+        for known in (slot.tensor, original):
+            if id(known) in self._homes:
+                return self._homes[id(known)]
+        if slot.follows is not None:
+            return slot.follows.device  # The parameter has gone home already.
+        if former is not None:
+            return self._homes[id(former)]
+        if slot.tensor.device != self.device:
+            return slot.tensor.device
+        # A tensor added during the visit goes with the nearest one that was there before.
+        path = slot.path
         while path := path.rpartition(".")[0]:
-            for slot in self._slots:
-                if slot.path.startswith(f"{path}."):
-                    return self._homes[id(slot.tensor)]
+            for neighbour in self._slots:
+                if neighbour.path.startswith(f"{path}."):
+                    return self._homes[id(neighbour.tensor)]
         return self.device

@@ -43,7 +43,7 @@ def test_two_gpus_differ(two_gpus):
 
 
 def test_a_cpu_scalar_is_a_mismatch(elsewhere):
-    with mismatch("scale is on cpu"):
+    with mismatch("in test_a_cpu_scalar_is_a_mismatch: scale is on cpu"):
         pw.check_same_device(torch.ones(1, device=elsewhere), scale=torch.tensor(2.0))
 
 
@@ -111,7 +111,7 @@ def test_a_compiled_graph_is_not_broken():
     class Model(nn.Linear):
         @pw.same_device(ignore=["lengths"])
         def forward(self, x, batch, lengths, **extra):
-            device = pw.check_same_device(x, batch=batch)
+            device = pw.check_same_device(Sample(x), batch=batch)
             return add(super().forward(x), torch.ones(2, device=device))
 
     add = pw.same_device(lambda a, b: a + b)
@@ -126,6 +126,7 @@ def test_a_compiled_graph_is_not_broken():
     def arguments(inner):
         nested = [Sample(inner), Slotted(torch.ones(1)), types.SimpleNamespace(x=torch.ones(1))]
         batch = {"nested": nested, "ordered": collections.OrderedDict(x=torch.ones(1)), "id": "a"}
+        batch["itself"] = batch
         return torch.ones(2), batch, torch.ones(1, device="meta")
 
     compiled = torch.compile(model, backend=backend, fullgraph=True)

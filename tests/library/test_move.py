@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import gc
 import types
+import typing
 import weakref
 
 import pytest
@@ -29,7 +30,7 @@ class Once:
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Frozen:
+class Frozen(typing.Generic[typing.AnyStr]):
     x: object
 
     def __post_init__(self):
@@ -106,6 +107,8 @@ CONTAINERS = {
     "ChainMap": (lambda x: collections.ChainMap({}, {"x": x}), by_key),
     "UserDict": (lambda x: collections.UserDict(x=x), by_key),
     "mappingproxy": (lambda x: types.MappingProxyType({"x": x}), by_key),
+    "dict values": (lambda x: {"x": x}.values(), first),
+    "dict items": (lambda x: collections.OrderedDict(x=x).items(), lambda batch: first(batch)[1]),
     "own mapping": (ReadOnly, by_key),
     "attribute dict": (AttributeDict, by_attribute),
     "list": (lambda x: [x], first),
@@ -266,6 +269,11 @@ def test_an_unknown_holder_of_tensors_gets_one_warning():
 
     pw.register(Cache)
     assert pw.to_device(Cache(torch.ones(1)), "meta").x.is_meta
+
+
+def test_an_iterator_is_not_passed_over_in_silence():
+    with pytest.warns(UserWarning, match="list_reverseiterator.*in a list"):
+        pw.to_device(reversed([torch.ones(1)]), "meta")
 
 
 def test_the_warning_sees_into_types_written_in_c():

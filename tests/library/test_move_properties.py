@@ -20,7 +20,9 @@ leaves = st.sampled_from(POOL) | st.none() | st.integers() | st.text(max_size=2)
 
 def plain(children):
     lists = st.lists(children, max_size=3)
-    return lists | lists.map(tuple) | st.dictionaries(st.sampled_from("abc"), children)
+    mappings = st.dictionaries(st.sampled_from("abc"), children)
+    tuples = lists.map(tuple) | st.builds(Pair, children, children)
+    return lists | tuples | mappings | mappings.map(collections.OrderedDict)
 
 
 def anything(children):
@@ -28,10 +30,8 @@ def anything(children):
     return (
         plain(children)
         | st.lists(children, max_size=3).map(collections.deque)
-        | mappings.map(collections.OrderedDict)
         | mappings.map(collections.UserDict)
         | mappings.map(lambda items: types.SimpleNamespace(**items))
-        | st.builds(Pair, children, children)
         | st.builds(Box, children)
     )
 

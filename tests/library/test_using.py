@@ -248,3 +248,12 @@ def test_threads_that_share_a_model_do_not_pull_it_from_each_other(elsewhere):
         alone.set()
         assert other.result() == elsewhere
     assert pw.resolve(model) == CPU
+
+
+def test_a_model_made_under_inference_mode(elsewhere):
+    with torch.inference_mode():
+        model = network()
+    with pw.Stage("test", elsewhere).using(model):
+        assert pw.resolve(model) == elsewhere
+    assert pw.resolve(model) == CPU
+    assert pw.resolve(pw.to_device(model, elsewhere, "half")) == elsewhere
