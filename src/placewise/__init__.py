@@ -19,12 +19,15 @@ if TYPE_CHECKING:
     from ._distributed import World, init_distributed
     from ._move import to_device
     from ._precision import grad_scaler
+    from ._sim.errors import NotSimulatedError
+    from ._sim.simulation import simulate
     from ._stage import Stage
     from ._tree import register
 
 __all__ = [
     "DeviceMismatchError",
     "DeviceUnavailableError",
+    "NotSimulatedError",
     "Stage",
     "World",
     "check_same_device",
@@ -36,6 +39,7 @@ __all__ = [
     "resolve",
     "same_device",
     "set_device",
+    "simulate",
     "synchronize",
     "to_device",
 ]
@@ -43,6 +47,7 @@ __all__ = [
 _HOMES = {
     "DeviceMismatchError": "._check",
     "DeviceUnavailableError": "._devices",
+    "NotSimulatedError": "._sim.errors",
     "Stage": "._stage",
     "World": "._distributed",
     "check_same_device": "._check",
@@ -54,6 +59,7 @@ _HOMES = {
     "resolve": "._devices",
     "same_device": "._check",
     "set_device": "._devices",
+    "simulate": "._sim.simulation",
     "synchronize": "._devices",
     "to_device": "._move",
 }

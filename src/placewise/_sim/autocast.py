@@ -1,0 +1,171 @@
+"""CUDA autocast for simulated tensors, and keeping CPU autocast off them.
+
+torch's own CUDA autocast kernels cast only tensors that are really on a GPU. Ours stand on a
+dispatch key that nothing else uses, which is switched on for the length of a GPU call. Being in
+the dispatcher, they fire inside composite operators and are seen by autograd.
+"""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from . import modes
+from .machine import HOST
+from .patches import Patches
+from .placement import tag_of, tensors_in
+from .refusal import refuse
+from .rules import autocast as policies
+from .rules.table import signature_of
+from .rules.verdict import Call, Refusal
+from .torch_private import C, Operator
+
+_KEY_NAME = "AutocastIPU"
+_KEY = getattr(C.DispatchKey, _KEY_NAME)
+_Policy = Callable[[Call], Any]
+
+
+class _Cache(threading.local):
+    """The lower-precision copies of weights, which live until the outermost region ends."""
+
+    def __init__(self) -> None:
+        self.casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+
+_cache = _Cache()
+_libraries: list[Any] = []
+_registration = threading.Lock()
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch, "clear_autocast_cache", _clear_cache)
+    patches.on_undo(_unregister)
+
+
+def _clear_cache(original: Any) -> None:
+    _cache.casts.clear()
+    original()
+
+
+def is_on() -> bool:
+    return torch.is_autocast_enabled("cuda")
+
+
+@contextmanager
+def on_gpu() -> Iterator[None]:
+    """Surround a call on a GPU while any autocast is on."""
+    with ExitStack() as stack:
+        stack.enter_context(C._SetExcludeDispatchKeyGuard(C.DispatchKey.AutocastCPU, True))
+        if is_on():
+            if not _libraries:
+                _register()
+            stack.enter_context(C._IncludeDispatchKeyGuard(_KEY))
+            stack.enter_context(C._SetExcludeDispatchKeyGuard(_KEY, False))
+        yield
+
+
+def _register() -> None:
+    with _registration, warnings.catch_warnings():
+        if _libraries:
+            return
+        warnings.simplefilter("ignore")
+        rest, aten = (torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten"))
+        rest.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        for names, policy in [
+            (policies.LOWER_PRECISION, _in_lower_precision),
+            (policies.FLOAT32, _in_float32),
+            (policies.FLOAT32_RESULT, _with_float32_result),
+            (policies.WIDEST, _in_widest),
+            ([policies.BANNED], _banned),
+        ]:
+            for name in names:
+                packet, _, overload = name.partition(".")
+                operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                if has_cuda_policy(operator):  # An older torch has fewer.
+                    aten.impl(name, functools.partial(_kernel, operator, policy), _KEY_NAME)
+        _libraries.extend((aten, rest))
+
+
+def has_cuda_policy(operator: Operator) -> bool:
+    return bool(C._dispatch_has_kernel_for_dispatch_key(operator.name(), "AutocastCUDA"))
+
+
+def _unregister() -> None:
+    _cache.casts.clear()
+    while _libraries:
+        _libraries.pop()._destroy()
+
+
+def _kernel(operator: Operator, policy: _Policy, /, *args: Any, **kwargs: Any) -> Any:
+    with (
+        C._SetExcludeDispatchKeyGuard(_KEY, True),
+        C._SetExcludeDispatchKeyGuard(C.DispatchKey.AutocastCUDA, True),
+        C.DisableTorchFunctionSubclass(),
+        modes.lifted(),
+    ):
+        return policy(Call(signature_of(operator), args, kwargs, HOST))
+
+
+def _is_eligible(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return False
+    tag = tag_of(tensor)
+    return tag is None or tag.index != HOST
+
+
+def cast(value: Any, dtype: torch.dtype) -> Any:
+    """`cached_cast` in ATen/autocast_mode.cpp."""
+    if isinstance(value, list | tuple):
+        return [cast(item, dtype) for item in value]
+    if not isinstance(value, torch.Tensor) or value.dtype == dtype or not _is_eligible(value):
+        return value
+    is_weight = value.requires_grad and value.is_leaf and not value._is_view()
+    if not (is_weight and value.dtype == torch.float32 and _may_cache(dtype)):
+        return value.to(dtype)
+    if id(value) not in _cache.casts or _cache.casts[id(value)][1].dtype != dtype:
+        _cache.casts[id(value)] = value, value.to(dtype)
+    return _cache.casts[id(value)][1]
+
+
+def _may_cache(dtype: torch.dtype) -> bool:
+    wanted = torch.is_autocast_cache_enabled() and torch.is_grad_enabled()
+    return wanted and dtype == torch.get_autocast_dtype("cuda")
+
+
+def _in_dtype(call: Call, dtype: torch.dtype) -> Any:
+    kwargs = {name: cast(value, dtype) for name, value in call.kwargs.items()}
+    return call.signature.operator(*cast(call.args, dtype), **kwargs)
+
+
+def _in_lower_precision(call: Call) -> Any:
+    return _in_dtype(call, torch.get_autocast_dtype("cuda"))
+
+
+def _in_float32(call: Call) -> Any:
+    return _in_dtype(call, torch.float32)
+
+
+def _in_widest(call: Call) -> Any:
+    lower = torch.get_autocast_dtype("cuda")
+    dtypes = {tensor.dtype for tensor in tensors_in(call.args) if _is_eligible(tensor)}
+    return _in_dtype(call, lower if dtypes <= {lower} else torch.float32)
+
+
+def _with_float32_result(call: Call) -> Any:
+    operator = call.signature.operator
+    if call["dtype"] is not None or not _is_eligible(call["self"]):
+        return operator(*call.args, **call.kwargs)
+    if call.signature.name == "norm":  # Its forms with a dtype are other overloads.
+        names = call.signature.positions
+        return torch.ops.aten.norm(*(call[name] for name in names), dtype=torch.float32)
+    args = call.args[: call.signature.positions.get("dtype")]
+    return operator(*args, **{**call.kwargs, "dtype": torch.float32})
+
+
+def _banned(call: Call) -> None:
+    fix = "give the logits to binary_cross_entropy_with_logits"
+    refuse(Refusal(policies.BAN, fix=fix, misplaced=False))

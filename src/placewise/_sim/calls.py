@@ -1,0 +1,189 @@
+"""Running one builtin call: find its device, choose the fast or the exact path, tag the results."""
+
+from typing import Any
+
+import torch
+
+from . import autocast, kernels, random_streams
+from .exact import exactly
+from .frames import user_site
+from .machine import HOST, Machine, current, state
+from .placement import (
+    PLAIN_TYPES,
+    How,
+    Placement,
+    first_gpu,
+    guessing,
+    placement_of,
+    settle,
+    surroundings,
+    tensors_in,
+)
+from .plans import Plan, plans
+from .refusal import refuse
+from .rules.verdict import Operand, Refusal
+from .torch_private import C, any_autocast, no_dispatch_override, unseen
+
+
+def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a call whose results are on the device of its tensors."""
+    machine = current()
+    plan = plans[func]
+    tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+    if not tensors:
+        index = machine.checked(None) if machine.default_on_gpu else HOST
+        return run_on(Placement(index, How.DEFAULTED, user_site()), func, args, kwargs)
+    with unseen():
+        placements = list(map(placement_of, tensors))
+        source = first_gpu(placements)
+        for watcher in machine.watchers:
+            watcher.calling(plan.name, tensors)
+        if source is None:
+            source = next((p for t, p in zip(tensors, placements, strict=True) if t.dim()), None)
+            target, exact = (source or placements[0]).for_result(), False
+        else:
+            mixed = False
+            for tensor, placement in zip(tensors, placements, strict=True):
+                if placement.index >= state.fast_gpus:
+                    _require_present(machine, tensor, placement)
+                mixed |= placement.index != source.index
+            target = source.derived
+            exact = plan.exact or tensors[0].dtype in plan.exact_dtypes or _has_subclass(tensors)
+            if mixed:
+                _apply_rule(plan, args, kwargs)
+                if plan.follows_first:
+                    target = placements[0].for_result()
+                elif not _is_scalar_arithmetic(plan, tensors, placements):
+                    return _execute(machine, plan, target, func, args, kwargs, True, True)
+            elif plan.rule:
+                _apply_rule(plan, args, kwargs)
+    return _execute(machine, plan, target, func, args, kwargs, exact, False)
+
+
+def run_on(target: Placement, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a call whose results go to `target`, wherever its tensors are."""
+    plan = plans[func]
+    exact = target.index != HOST and plan.exact
+    return _execute(current(), plan, target, func, args, kwargs, exact, False)
+
+
+def made_on(target: Placement, result: Any) -> Any:
+    """Account for a call that has been run by other means."""
+    state.operations += target.index != HOST
+    settle(result, target)
+    return result
+
+
+def _execute(
+    machine: Machine,
+    plan: Plan,
+    target: Placement,
+    func: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    exact: bool,
+    mixed: bool,
+) -> Any:
+    if plan.random or "generator" in kwargs:
+        refuse(random_streams.check_generator(plan.name, target, args, kwargs))
+    if target.index == HOST:
+        return _call(plan, target, func, args, kwargs, exact, mixed)
+    state.operations += 1
+    if machine.watchers or (plan.nondeterministic and C._get_deterministic_algorithms()):
+        exact = True
+    try:
+        if not any_autocast():
+            return _call(plan, target, func, args, kwargs, exact, mixed)
+        with autocast.on_gpu():
+            exact = exact or (plan.heavy and autocast.is_on())
+            return _call(plan, target, func, args, kwargs, exact, mixed)
+    except RuntimeError as error:
+        if not kernels.cpu_lacks_kernel(error):
+            raise
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return _call(plan, target, func, args, kwargs, False, False)
+
+        result = kernels.make_up_for(error, plan.name.removeprefix("aten::"), call, args, kwargs)
+        if result is None:
+            raise
+    settle(result, target)
+    return result
+
+
+def _call(
+    plan: Plan,
+    target: Placement,
+    func: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    exact: bool,
+    mixed: bool,
+) -> Any:
+    if exact:
+        with guessing(target), exactly(surroundings.guess, judging=mixed):
+            result = func(*args, **kwargs)
+        if plan.heavy:
+            kernels.note_half_graph(result)
+    elif plan.random:
+        with random_streams.drawing(target.index):
+            result = func(*args, **kwargs)
+    else:
+        result = func(*args, **kwargs)
+    with unseen():
+        settle(result, target)
+    return result
+
+
+def _has_subclass(tensors: list[torch.Tensor]) -> bool:
+    """Whether any has a `__torch_dispatch__`, whose calls the exact path must bring into view."""
+    for tensor in tensors:
+        kind = type(tensor)
+        if kind not in PLAIN_TYPES and kind.__torch_dispatch__ is not no_dispatch_override:
+            return True
+    return False
+
+
+def _is_scalar_arithmetic(plan: Plan, tensors: list[torch.Tensor], tags: list[Placement]) -> bool:
+    """A GPU tensor and a CPU scalar, the commonest call that spans devices."""
+    if not plan.takes_cpu_scalar or len(tensors) != 2:
+        return False
+    if tags[1].index == HOST:
+        return tensors[1].dim() == 0 and plan.name != "rsub"
+    in_place = plan.name.endswith("_") and plan.name != "__eq__"
+    return tags[0].index == HOST and tensors[0].dim() == 0 and not in_place
+
+
+def _apply_rule(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    try:
+        verdict = plan.rule and plan.rule(*args, **kwargs)
+    except (TypeError, IndexError):  # Spelled some other way, or wrongly, which torch will say.
+        return
+    refuse(verdict or None)
+
+
+def _require_present(machine: Machine, tensor: torch.Tensor, placement: Placement) -> None:
+    """A tensor keeps its GPU from an earlier simulation, or from the parent of a fork."""
+    if machine.forked:
+        error = torch.AcceleratorError("CUDA error: initialization error")
+        error.add_note(
+            "placewise: a forked process cannot use its parent's GPU tensors. Use the 'spawn' "
+            "start method, or keep the data on the CPU."
+        )
+        raise error
+    if placement.index >= machine.count():
+        message = (
+            f"this tensor is on {placement.device} from another simulation, and the present one "
+            f"has {machine.count()} GPU(s)"
+        )
+        fix = "simulate more GPUs, or move the tensor to the CPU before its simulation ends"
+        refuse(Refusal(message, [Operand("tensor", tensor, placement)], fix=fix, misplaced=False))
+    machine.checked(placement.index)
+
+
+def require_present(tensor: torch.Tensor) -> Placement:
+    """The placement of a tensor that is about to be read."""
+    placement = placement_of(tensor)
+    if placement.index >= state.fast_gpus:
+        _require_present(current(), tensor, placement)
+    return placement

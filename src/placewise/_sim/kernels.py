@@ -1,0 +1,152 @@
+"""Running an operator as a GPU would: refusing what CUDA lacks, and making up for what the CPU does."""
+
+import warnings
+import weakref
+from typing import Any
+
+import torch
+
+from .machine import not_simulated
+from .placement import tensors_in
+from .refusal import refuse
+from .rules import kernels as rules
+from .rules.table import rows
+from .rules.verdict import Call, Refusal
+from .torch_private import C, has_kernel
+
+# The CPU's half-precision kernels for these are up to 30 times slower than its float32 ones.
+_HEAVY = frozenset(
+    """
+    mm addmm addbmm bmm baddbmm mv addmv convolution convolution_backward
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
+    """.split()
+)
+HEAVY_FUNCTIONS = frozenset({*rules.PRODUCTS, "scaled_dot_product_attention"})
+_WIDER = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.complex32: torch.complex64,
+    torch.bool: torch.int64,
+    **dict.fromkeys(rules.INTEGERS, torch.float64),
+}
+
+
+def check(call: Call, tensors: list[torch.Tensor]) -> None:
+    refuse(rules.missing_kernel(call, tensors))
+    if C._get_deterministic_algorithms() and (kernel := rules.nondeterministic_kernel(call)):
+        _alert(kernel, call)
+
+
+def _alert(kernel: str, call: Call) -> None:
+    """`alertNotDeterministic` in ATen/Context.cpp."""
+    start = (
+        f"{kernel} does not have a deterministic implementation, but you set "
+        "'torch.use_deterministic_algorithms(True"
+    )
+    end = (
+        "file an issue at https://github.com/pytorch/pytorch/issues to help us prioritize adding "
+        "deterministic support for this operation."
+    )
+    if torch.is_deterministic_algorithms_warn_only_enabled():
+        warnings.warn(f"{start}, warn_only=True)'. You can {end}", stacklevel=3)
+        return
+    message = (
+        f"{start})'. You can turn off determinism just for this operation, or you can use the "
+        f"'warn_only=True' option, if that's acceptable for your application. You can also {end}"
+    )
+    refuse(Refusal(message, call.operands(), misplaced=False))
+
+
+def run(call: Call, tensors: list[torch.Tensor]) -> Any:
+    """Run one of torch's own operators. This is below autograd, which saves the narrow tensors."""
+    signature = call.signature
+    if signature.name in _HEAVY and not signature.outputs and tensors[0].dtype in rules.HALVES:
+        dtype = tensors[0].dtype
+        is_attention = signature.name.startswith("_scaled")  # whose logsumexp is float32 anyway
+        if is_attention or all(t.dtype == dtype and t.layout == torch.strided for t in tensors):
+            result = signature.operator(*_cast(call.args, dtype), **_cast(call.kwargs, dtype))
+            if is_attention and not signature.name.endswith("backward"):
+                return result[0].to(dtype), result[1]
+            return _cast(result, torch.float32, dtype)
+    return signature.operator(*call.args, **call.kwargs)
+
+
+def run_foreign(call: Call, tensors: list[torch.Tensor]) -> Any:
+    """Run an extension's operator, by its CUDA kernel if that is written in Python."""
+    operator = call.signature.operator
+    key = "CPU"
+    if has_kernel(operator, "CUDA"):
+        if f"{operator.name()}/CUDA" in {n.replace("/", "::", 1) for n in torch.library._impls}:
+            key = "CUDA"
+        elif not (has_kernel(operator, "CPU") or call.signature.composite):
+            raise not_simulated(f"{operator.name()}, a compiled CUDA kernel")
+    # Unlike a plain call, this does not pop the function mode, which thus sees inside the kernel.
+    keys = C.DispatchKeySet(getattr(C.DispatchKey, key))
+    return operator.redispatch(keys, *call.args, **call.kwargs)
+
+
+def _cast(value: Any, old: torch.dtype, new: torch.dtype | None = None) -> Any:
+    """`value` with its tensors of dtype `old` as `new`, by default the wider type."""
+    if isinstance(value, torch.Tensor):
+        return value.to(new or _WIDER[old]) if value.dtype == old else value
+    if isinstance(value, dict):
+        return {key: _cast(item, old, new) for key, item in value.items()}
+    if isinstance(value, tuple | list) and tensors_in(value):
+        return type(value)([_cast(item, old, new) for item in value])
+    return (new or _WIDER[old]) if value is old else value
+
+
+class _HalfGraph:
+    """Lives as long as an autograd graph whose backward has heavy half-precision operators."""
+
+
+_half_graphs: weakref.WeakSet[_HalfGraph] = weakref.WeakSet()
+
+
+def note_half_graph(result: Any) -> None:
+    for tensor in tensors_in([result]):
+        if tensor.dtype in rules.HALVES and tensor.grad_fn is not None:
+            _half_graphs.add(tensor.grad_fn.metadata.setdefault("placewise", _HalfGraph()))
+
+
+def backward_needs_exact_path() -> bool:
+    return bool(_half_graphs) or C._get_deterministic_algorithms()
+
+
+def cpu_lacks_kernel(error: Exception) -> bool:
+    return " not implemented for '" in str(error) or "from the 'CPU' backend" in str(error)
+
+
+def make_up_for(error: Exception, name: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The result of a call that failed for want of a CPU kernel, if CUDA has one; else `None`."""
+    if hasattr(error, "__notes__"):  # It is CUDA's refusal, not the CPU's.
+        return None
+    if "from the 'CPU' backend" in str(error):
+        overload = str(error).split("'")[1].removeprefix("aten::")
+        if rows().get(overload, ["cpu"])[0] not in ("cpu", "composite"):
+            raise not_simulated(f"aten::{overload}, which has a kernel for CUDA alone") from None
+        return None
+    tensors = tensors_in((*args, *kwargs.values()))
+    allowed = rules.CUDA_ONLY_DTYPES.get(name.removesuffix("_"), frozenset()) | {torch.complex32}
+    dtypes = (*(tensor.dtype for tensor in tensors), kwargs.get("dtype"))
+    dtype = next((dtype for dtype in dtypes if dtype in allowed), None)
+    if dtype is None:
+        return None
+    out = kwargs.get("out", tensors[0] if name.endswith("_") and name[-2] != "_" else None)
+    rest = {key: value for key, value in kwargs.items() if key != "out"}
+    if dtype not in _WIDER:  # CUDA's nansum takes a complex number with a NaN in it for zero.
+        return _complex_nansum(name, args, rest)
+    result = call(*_cast(args, dtype), **_cast(rest, dtype))
+    if not (name == "trace" and dtype == torch.bool):  # a sum, and so int64
+        result = _cast(result, _WIDER[dtype], dtype)
+    if dtype == torch.complex32:
+        result = _cast(result, torch.float32, torch.float16)
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _complex_nansum(name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+    present = ~args[0].isnan()
+    dim, keepdim = (*args[1:], None, None)[:2]
+    over = {"dim": kwargs.get("dim", dim), "keepdim": bool(kwargs.get("keepdim", keepdim))}
+    total: torch.Tensor = args[0].where(present, 0).sum(**over, dtype=kwargs.get("dtype"))
+    return total if name == "nansum" else total / present.sum(**over)

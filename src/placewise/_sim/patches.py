@@ -1,0 +1,81 @@
+"""One registry of changes to torch, each with its undo."""
+
+import functools
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from .frames import hide_own_frames
+from .imports import when_imported
+from .machine import state
+
+_ABSENT = object()
+
+
+class Patches:
+    """Each undo is listed before its change and is safe to repeat, so an interrupt loses none."""
+
+    def __init__(self) -> None:
+        self._undos: list[Callable[[], object]] = []
+
+    def on_undo(self, callback: Callable[[], object]) -> None:
+        self._undos.append(callback)
+
+    def set(self, owner: Any, name: str, value: object) -> None:
+        """Replace or add an attribute of a module, class or object."""
+        before = vars(owner).get(name, _ABSENT)
+
+        def undo() -> None:
+            if before is not _ABSENT:
+                setattr(owner, name, before)
+            elif name in vars(owner):
+                delattr(owner, name)
+
+        self.on_undo(undo)
+        setattr(owner, name, value)
+
+    def item(self, mapping: MutableMapping[Any, Any], key: object, value: object) -> None:
+        if key in mapping:
+            self.on_undo(functools.partial(mapping.__setitem__, key, mapping[key]))
+        else:
+            self.on_undo(lambda: mapping.pop(key, None))
+        mapping[key] = value
+
+    def wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        """Replace a function or method with `handler(original, *args, **kwargs)`."""
+        self.set(owner, name, wrapping(getattr(owner, name), handler))
+
+    def provide(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        """Replace a function with `function`, or add it where this build of torch lacks it."""
+        original = getattr(owner, name, function)
+        self.set(owner, name, wrapping(original, lambda _, /, *a, **k: function(*a, **k)))
+
+    def on_import(self, module: str, callback: Callable[[], None]) -> None:
+        """Call back once `module` is imported, unless these patches are undone first."""
+        self.on_undo(when_imported(module, callback))
+
+    def undo(self) -> None:
+        interrupt = None
+        while self._undos:
+            try:
+                self._undos[-1]()
+                self._undos.pop()
+            except KeyboardInterrupt as error:
+                interrupt = error
+        if interrupt is not None:
+            raise interrupt
+
+
+def wrapping(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    """A stand-in for `original`. One that a program keeps past the simulation acts as that."""
+
+    @functools.wraps(original, updated=())
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        try:
+            if state.machine is None:
+                return original(*args, **kwargs)
+            return handler(original, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    return stand_in

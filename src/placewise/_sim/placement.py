@@ -1,0 +1,209 @@
+"""Which device a tensor is on, and where it was made.
+
+The answer is a tag on the tensor's storage, so views, `.data =` and `Module.to` need no help.
+Every tensor that Python has passed to torch has one. A tensor without one came from C++ unseen:
+at the top level it is on the CPU, and in a callback from a GPU call or from backward it is
+guessed to be on that call's GPU. A guess is never the ground for a refusal.
+
+Call these functions with the function mode off, as it is in handlers, or inside `unseen()`.
+"""
+
+import enum
+import functools
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .frames import Site, user_site
+from .machine import HOST, state
+from .torch_private import C, undispatched, unseen, unwrapped
+
+PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+
+
+class How(enum.Enum):
+    """How a tensor came to its device."""
+
+    UNKNOWN = enum.auto()
+    DEFAULTED = enum.auto()  # made by a factory that was given no `device=`
+    WRAPPED = enum.auto()  # made by a call that has no `device=`, such as `from_numpy`
+    MADE = enum.auto()
+    MADE_ON_CURRENT = enum.auto()  # with `device="cuda"`, which has no index
+    MOVED = enum.auto()
+    MOVED_TO_CURRENT = enum.auto()  # by `.cuda()` or `.to("cuda")`, with no index
+    COMPUTED = enum.auto()
+
+
+class Placement:
+    """`root` is the placement that decided the device; `derived` is the one for results.
+
+    All results of one GPU root share one placement, which keeps the fast path free of allocation.
+    """
+
+    __slots__ = ("derived", "guessed", "how", "index", "root", "site")
+
+    def __init__(
+        self,
+        index: int,
+        how: How,
+        site: Site | None = None,
+        root: "Placement | None" = None,
+        guessed: bool = False,
+    ) -> None:
+        self.index = index
+        self.how = how
+        self.site = site
+        self.root = root
+        self.guessed = guessed
+        self.derived: Placement = self
+        if index != HOST and root is None:
+            self.derived = Placement(index, How.COMPUTED, None, self, guessed)
+
+    @property
+    def origin(self) -> "Placement":
+        return self.root or self
+
+    @property
+    def device(self) -> torch.device:
+        return device_at(self.index)
+
+    def as_guess(self) -> "Placement":
+        return Placement(self.index, How.COMPUTED, None, self.origin, guessed=True)
+
+    def for_result(self) -> "Placement":
+        """CPU tensors are the usual culprits, so each also remembers the line that computed it."""
+        if self.index != HOST:
+            return self.derived
+        return Placement(HOST, How.COMPUTED, user_site(), self.origin, self.guessed)
+
+
+@functools.cache
+def device_at(index: int) -> torch.device:
+    with unseen():
+        return torch.device("cpu") if index == HOST else torch.device("cuda", index)
+
+
+class _Surroundings(threading.local):
+    guess: Placement | None = None
+
+
+surroundings = _Surroundings()
+_homeless = WeakIdKeyDictionary()
+
+
+@contextmanager
+def guessing(placement: Placement | None) -> Iterator[None]:
+    """Let tensors that C++ hands to Python untagged be taken for `placement`'s device."""
+    before = surroundings.guess
+    try:
+        surroundings.guess = placement and placement.as_guess()
+        yield
+    finally:
+        surroundings.guess = before
+
+
+def home_of(tensor: torch.Tensor) -> Any:
+    """The object that holds a tensor's tag: its storage, or the nearest thing to one."""
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:
+        inner = unwrapped(tensor)
+    if inner is not tensor:
+        return home_of(inner)
+    if tensor.layout == torch.strided or tensor.is_mkldnn:
+        return _homeless.setdefault(tensor, SimpleNamespace(_placewise=None))
+    with undispatched(), C._DisableFuncTorch(), torch.no_grad():
+        return (tensor._values() if tensor.is_sparse else tensor.values()).untyped_storage()
+
+
+def parts_of(tensor: Any) -> list[torch.Tensor]:
+    """The tensors inside a wrapper subclass."""
+    if type(tensor) in PLAIN_TYPES or not hasattr(tensor, "__tensor_flatten__"):
+        return []
+    try:
+        parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    except AttributeError:  # Its constructor is still running.
+        return []
+    return [part for part in parts if isinstance(part, torch.Tensor)]
+
+
+def tag_of(tensor: torch.Tensor) -> Placement | None:
+    tag: Placement | None = home_of(tensor)._placewise
+    if tag is None:
+        for part in parts_of(tensor)[:1]:
+            return tag_of(part)
+    return tag
+
+
+def placement_of(tensor: torch.Tensor) -> Placement:
+    """The tensor's tag. One that has none is given one."""
+    tag = tag_of(tensor)
+    if tag is None:
+        tag = surroundings.guess or Placement(HOST, How.UNKNOWN)
+        place(tensor, tag)
+        return tag_of(tensor) or tag
+    return tag
+
+
+def place_storage(storage: Any, placement: Placement) -> None:
+    if isinstance(storage, torch.UntypedStorage):
+        if placement.index != HOST and C.StorageBase.device.__get__(storage).type != "cpu":
+            placement = Placement(HOST, How.UNKNOWN)  # such as a meta or fake tensor's
+        storage._placewise = placement  # type: ignore[attr-defined]
+        for watcher in state.machine.watchers if state.machine else ():
+            watcher.placed(storage, placement)
+    else:
+        storage._placewise = placement
+
+
+def place(tensor: torch.Tensor, placement: Placement) -> None:
+    """Tag a tensor that shares no memory with one on another device."""
+    parts = parts_of(tensor)
+    if parts:  # A wrapper holds no memory of its own, so watchers are not told of it.
+        home_of(tensor)._placewise = placement
+        for part in parts:
+            place(part, placement)
+    else:
+        place_storage(home_of(tensor), placement)
+
+
+def settle(result: Any, placement: Placement) -> None:
+    """Tag what a call made. Views and operands keep their tag, unless it is a guess at this."""
+    if isinstance(result, torch.Tensor):
+        parts = parts_of(result)
+        if parts:
+            settle(parts, placement)
+            return
+        home = home_of(result)
+        tag = home._placewise
+        if tag is None or (tag.guessed and not placement.guessed and tag.root is placement.origin):
+            place_storage(home, placement)
+    elif isinstance(result, tuple | list):
+        for item in result:
+            settle(item, placement)
+
+
+def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, tuple | list):
+            found += tensors_in(value)
+    return found
+
+
+def first_gpu(placements: Iterable[Placement]) -> Placement | None:
+    """The first placement on a GPU, preferring one that is known to one that is guessed."""
+    guess = None
+    for placement in placements:
+        if placement.index != HOST:
+            if not placement.guessed:
+                return placement
+            guess = guess or placement
+    return guess

@@ -1,0 +1,34 @@
+"""torch describes itself as a CUDA build, since libraries ask before they look for a GPU."""
+
+from types import SimpleNamespace
+
+import torch
+
+from ..patches import Patches
+from ..torch_private import C
+
+_CUDA = (12, 8)
+_CUDNN = (9, 10, 2)
+_NCCL = (2, 27, 5)
+_ARCHITECTURES = "sm_70 sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
+
+
+def install(patches: Patches) -> None:
+    patches.set(torch.version, "cuda", torch.version.cuda or "{}.{}".format(*_CUDA))
+    major, minor = map(int, str(torch.version.cuda).split(".")[:2])
+    patches.set(C, "_has_cuda", True)
+    patches.provide(C, "_cuda_getCompiledVersion", lambda: major * 1000 + minor * 10)
+    patches.provide(C, "_cuda_getArchFlags", lambda: _ARCHITECTURES)
+    patches.provide(C, "_nccl_version", lambda: _NCCL[0] << 32 | _NCCL[1] << 16 | _NCCL[2])
+    patches.provide(C, "_nccl_version_suffix", lambda: b"")
+
+    # `torch.backends.cudnn` is an object that forwards to its real module.
+    cudnn = getattr(torch.backends.cudnn, "m", torch.backends.cudnn)
+    settings = SimpleNamespace(benchmark_limit=10)
+    patches.set(C, "_has_cudnn", True)
+    patches.provide(cudnn, "_init", lambda: True)
+    patches.set(cudnn, "__cudnn_version", _CUDNN[0] * 10000 + _CUDNN[1] * 100 + _CUDNN[2])
+    patches.provide(C, "_cuda_get_cudnn_benchmark_limit", lambda: settings.benchmark_limit)
+    patches.provide(
+        C, "_cuda_set_cudnn_benchmark_limit", lambda n: setattr(settings, "benchmark_limit", n)
+    )

@@ -1,0 +1,35 @@
+"""Operators that extensions and `torch.library` define. Their Python parts must be seen too."""
+
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from .. import autocast, modes
+from ..calls import made_on, require_present, run
+from ..exact import exactly
+from ..placement import first_gpu, guessing, surroundings, tensors_in
+from ..plans import EXTENSION, handles
+from ..torch_private import C, any_autocast, has_kernel, unseen
+
+
+@handles(EXTENSION)
+def _call_extension(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    source = first_gpu(map(require_present, tensors_in((*args, *kwargs.values()))))
+    operator = func
+    if source is not None and isinstance(func, torch._ops.OpOverloadPacket):
+        operator = getattr(func, C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs))
+    if source is None or not C._dispatch_has_kernel(operator.name()):
+        return run(func, args, kwargs)
+    casts = autocast.is_on() and has_kernel(operator, "AutocastCUDA")
+    with (
+        guessing(source),
+        exactly(surroundings.guess),
+        autocast.on_gpu() if any_autocast() else nullcontext(),
+        C._IncludeDispatchKeyGuard(C.DispatchKey.AutocastCUDA) if casts else nullcontext(),
+        modes.seen(),
+    ):
+        # Unlike a plain call, this one does not stop at the function mode again.
+        result = C._dispatch_call_boxed(operator._handle, *args, **kwargs)
+    with unseen():
+        return made_on(source.derived, result)

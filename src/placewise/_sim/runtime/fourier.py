@@ -1,0 +1,55 @@
+"""Half-precision FFTs, which only CUDA has, and only for sizes that are powers of two."""
+
+from typing import Any
+
+import torch
+
+from ..calls import run
+from ..machine import HOST
+from ..placement import placement_of
+from ..plans import handles
+from ..refusal import refuse
+from ..rules.verdict import Refusal, operands_of
+from ..torch_private import C, undispatched
+
+_KINDS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
+_NARROW = (torch.float16, torch.bfloat16, torch.complex32)
+
+
+@handles(*(f"fft_{kind}{rank}" for kind in _KINDS for rank in ("", "2", "n")))
+def _transform(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    signal = args[0] if args else kwargs.get("input")
+    narrow = isinstance(signal, torch.Tensor) and signal.dtype in _NARROW
+    if not narrow or placement_of(signal).index == HOST:
+        return run(func, args, kwargs)
+    options = {name: value for name, value in kwargs.items() if name not in ("input", "out")}
+    with undispatched():  # torch treats the meta device as it does CUDA here.
+        expected = func(signal.detach().to("meta"), *args[1:], **options)
+    if expected.dtype in _NARROW:
+        sizes = _signal_sizes(func.__name__, signal, expected, args[1:], options)
+        if any(size & (size - 1) for size in sizes):
+            message = (
+                "cuFFT only supports dimensions whose sizes are powers of two when computing in "
+                f"half precision, but got a signal size of{sizes}"
+            )
+            fix = "cast the signal to float32 first. CUDA autocast leaves FFTs alone"
+            refuse(Refusal(message, operands_of("input", signal), fix=fix, misplaced=False))
+    wide = run(C.TensorBase.to, (signal, torch.promote_types(signal.dtype, torch.float32)), {})
+    result = run(C.TensorBase.to, (run(func, (wide, *args[1:]), options), expected.dtype), {})
+    out = kwargs.get("out")
+    return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+def _signal_sizes(
+    name: str, signal: torch.Tensor, result: torch.Tensor, args: Any, options: dict[str, Any]
+) -> list[int]:
+    lengths, dims = (*args, None, None)[:2]
+    lengths, dims = options.get("n", options.get("s", lengths)), options.get("dim", dims)
+    lengths, dims = ([value] if isinstance(value, int) else value for value in (lengths, dims))
+    if dims is None:
+        rank = {"t": 1, "2": 2}.get(name[-1]) or len(lengths or signal.shape)
+        dims = range(-rank, 0)
+    sizes = [result.shape[dim] for dim in dims]
+    if name.startswith(("fft_rfft", "fft_ihfft")):  # These return half of the last dimension.
+        sizes[-1] = lengths[-1] if lengths and lengths[-1] > 0 else signal.shape[dims[-1]]
+    return sizes

@@ -1,0 +1,36 @@
+"""What a part of the simulator can be told about the running program."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+if TYPE_CHECKING:
+    from .placement import Placement
+    from .rules.verdict import Call
+
+
+class Copy(NamedTuple):
+    size: int  # in bytes
+    source: int  # a GPU's index, or -1 for the CPU
+    target: int
+    non_blocking: bool
+    result: Any  # the storage that was written
+
+
+class Watcher:
+    """While a machine has a watcher, every GPU call takes the exact path, backward too."""
+
+    def calling(self, name: str, tensors: list[torch.Tensor]) -> None:
+        """The program calls a torch function that may read these tensors, on any device."""
+
+    def operated(self, call: "Call", result: Any) -> None:
+        """An aten operator ran on a GPU, or between devices, and its results are placed."""
+
+    def placed(self, storage: torch.UntypedStorage, placement: "Placement") -> None:
+        """A storage was given a device or a new size."""
+
+    def copied(self, copy: Copy) -> None:
+        """Data went between devices other than through an operator that `operated` tells of."""
+
+    def waited(self, what: str, index: int, flagged: bool) -> None:
+        """The host waited for a GPU outside any operator. `flagged`: sync debug mode sees it."""
