@@ -33,7 +33,7 @@ def _start(config: pytest.Config, option: str | None) -> None:
     source = "the ini option simulate_gpus" if option is None else "--simulate-gpus"
     try:
         gpus = int((config.getini("simulate_gpus") or 0) if option is None else option)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, pytest.UsageError):
         raise pytest.UsageError(f"{source} takes a whole number of GPUs, such as 2") from None
     inherited = os.environ.get("PLACEWISE_SIMULATION")
     if not gpus and not inherited:

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import channel
@@ -23,15 +24,22 @@ _courier: "_Courier | None" = None
 def include(simulation: "Simulation") -> None:
     def fold() -> None:
         global _finished
-        _running.remove(simulation)
-        _finished += Outcome.of(simulation)
+        if simulation in _running:
+            _finished += _share(simulation)
+            _running.remove(simulation)
 
-    _running.append(simulation)
     simulation.patches.on_undo(fold)
+    _running.append(simulation)
 
 
 def total() -> Outcome:
-    return sum(map(Outcome.of, _running), _finished)
+    return sum(map(_share, _running), _finished)
+
+
+def _share(simulation: "Simulation") -> Outcome:
+    """The outermost simulation counts the operations of those inside it."""
+    outcome = Outcome.of(simulation)
+    return outcome if simulation in _running[:1] else replace(outcome, operations=0)
 
 
 def report_to(address: str) -> None:

@@ -1,0 +1,21 @@
+"""The simulator agrees with every real GPU whose answers are in `records`."""
+
+from pathlib import Path
+
+import pytest
+
+from placewise._verify import survey
+from placewise._verify.answers import probes_of
+from placewise._verify.probes import topics
+from placewise._verify.record import Record
+
+RECORDS = sorted((Path(__file__).parent / "records").glob("*.json"))
+
+
+@pytest.mark.parametrize("path", RECORDS, ids=[path.stem for path in RECORDS])
+def test_simulator_agrees_with_hardware(path):
+    record = Record.read(path)
+    known = {name for topic in topics() for name in probes_of(topic)}
+    simulated = survey.ask_simulator([*known & record.answers.keys()], record.machine)
+    assert record.comparable(simulated)
+    assert record.differences(simulated) == []
