@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ._kinds import Role
 from ._layouts import Entries
 from ._tree import Node, holders
 
@@ -14,14 +15,12 @@ _PLAIN = frozenset({dict, list, tuple, set})
 class Copy:
     """A copy in the making. `made` has, by the original's id, whatever is to replace it."""
 
-    def __init__(
-        self, nodes: dict[int, Node], made: dict[int, Any], is_held: Callable[[Node], bool]
-    ) -> None:
-        """Begin to copy the opened nodes that lead to one that satisfies `is_held`."""
+    def __init__(self, nodes: dict[int, Node], made: dict[int, Any]) -> None:
+        """Begin to copy the opened nodes that lead to something that may move."""
         self.made = made
         self._root = next(iter(nodes.values()))
         self._unfinished: dict[int, Node] = {}
-        needed = holders(nodes, is_held)
+        needed = holders(nodes, (Role.TENSOR, Role.SELF_MOVING))
         for identity, node in nodes.items():
             is_plain = type(node.value) in _PLAIN and (
                 node.parent is None or id(node.parent.value) in self._unfinished

@@ -102,14 +102,14 @@ def _rank_device(device: DeviceLike, launch: Launch) -> torch.device:
     visible, ranks = _backends.count(found.type), launch.fewest_local_ranks
     # Schedulers and wrapper scripts can show each task its own GPU; torchrun alone never does.
     is_shared = launch.launcher is TORCHRUN and launch.local_size and not _backends.mask(found.type)
+    if visible == 1 and not is_shared:
+        return found
     if request.index_asked is not None:
         if variable is not None and ranks > 1:
             raise ValueError(
                 f"{variable}={os.environ[variable]} would put all {ranks} ranks of this machine on "
                 f"one device. Drop the index: {variable}={found.type}."
             )
-        return found
-    if visible == 1 and not is_shared:
         return found
     if ranks > visible:
         raise DeviceUnavailableError(

@@ -69,7 +69,6 @@ class InPlaceMove:
                 transfer.done[id(tensor)] = transfer.convert(tensor, cast=not slot.keeps_dtype)
         elif id(tensor) not in self._parameters:
             transfer.done[id(tensor)] = tensor
-            before = tensor.data
-            if (values := transfer.convert(before)) is not before:
+            if (values := transfer.convert(tensor)) is not tensor:
                 grad = None if tensor.grad is None else transfer.convert(tensor.grad)
                 self._parameters[id(tensor)] = tensor, values, grad

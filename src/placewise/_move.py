@@ -135,7 +135,7 @@ def _move_anything(data: Any, transfer: Transfer) -> Any:
         except Exception as error:
             name_leaf(error, node.path())
             raise
-    copy = Copy(nodes, made, lambda node: node.kind.role in (Role.TENSOR, Role.SELF_MOVING))
+    copy = Copy(nodes, made)
     for node in by_role[Role.SELF_MOVING]:
         with naming(node):
             made[id(node.value)] = move_by_method(node, transfer, in_place, made)

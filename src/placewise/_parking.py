@@ -5,7 +5,7 @@ the ranks would then drift apart in silence. So the parameter's contents are swa
 parked, and on return are swapped in again and given the new values.
 """
 
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 
@@ -17,36 +17,43 @@ from ._torch_private import is_wrapper, swap_contents
 _earlier: WeakValueDictionary[tuple[int, torch.device], torch.Tensor] = WeakValueDictionary()
 
 
-def park(parameter: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Move `parameter` to `device`. The tensor returned holds its former contents."""
-    other = _earlier.pop((id(parameter), device), None)
-    if other is None or not _can_overwrite(other.data, parameter.data):
-        other = parameter.data.to(device)
-    else:
-        other.data.copy_(parameter.data)
-    other.requires_grad = parameter.requires_grad
-    if parameter.grad_dtype != parameter.dtype:
-        other.grad_dtype = parameter.grad_dtype
-    other.grad = None if parameter.grad is None else parameter.grad.to(device)
-    swap_contents(parameter, other)
-    return other
+class Parked:
+    """Moves a parameter to `device`, and keeps its former contents."""
 
+    def __init__(self, parameter: torch.Tensor, device: torch.device) -> None:
+        other = _earlier.pop((id(parameter), device), None)
+        if other is None or not _can_overwrite(other.data, parameter.data):
+            other = parameter.to(device).data
+        else:
+            other.data.copy_(parameter.data)
+        other.requires_grad = parameter.requires_grad
+        if parameter.grad_dtype != parameter.dtype:
+            other.grad_dtype = parameter.grad_dtype
+        other.grad = grad = None if parameter.grad is None else parameter.grad.to(device)
+        swap_contents(parameter, other)
+        self._parameter = parameter
+        self._contents = other
+        self._grad_taken = None if grad is None else ref(grad)
 
-def unpark(parameter: torch.Tensor, parked: torch.Tensor, *, keep_changes: bool) -> None:
-    """Give `parameter` its parked contents again, with the values and gradient it has now."""
-    swap_contents(parameter, parked)
-    away, home = parked, parameter.device
-    if keep_changes and not away.is_meta:
-        grad = None if away.grad is None else brought_back(away.grad, parameter.grad, home)
-        before = parameter.data
-        if (values := brought_back(away.data, before, home)) is not before:
-            replace_values(parameter, values, grad)
-        parameter.grad = grad
-        if parameter.requires_grad != away.requires_grad:
-            parameter.requires_grad = away.requires_grad
-    away.grad = None
-    vars(away)["_parameter"] = parameter  # So that the id in the key is not reused.
-    _earlier[id(parameter), away.device] = away
+    def restore(self, *, keep_changes: bool) -> None:
+        """Give the parameter its contents again, with the values and gradient that it has now."""
+        parameter, away = self._parameter, self._contents
+        swap_contents(parameter, away)
+        if keep_changes and not away.is_meta:
+            grad, home = away.grad, parameter.device
+            if grad is not None:
+                # The old gradient may be a view of a DDP bucket, or may have been kept by the user.
+                is_same = self._grad_taken is not None and self._grad_taken() is grad
+                grad = brought_back(grad, parameter.grad if is_same else None, home)
+            before = parameter.data
+            if (values := brought_back(away.data, before, home)) is not before:
+                replace_values(parameter, values, grad)
+            parameter.grad = grad
+            if parameter.requires_grad != away.requires_grad:
+                parameter.requires_grad = away.requires_grad
+        away.grad = None
+        vars(away)["_parameter"] = parameter  # So that the id in the key is not reused.
+        _earlier[id(parameter), away.device] = away
 
 
 def brought_back(

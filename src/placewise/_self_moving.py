@@ -35,14 +35,23 @@ def move_by_method(
             originals[id(parts[identity])] = part.value
         elif part.kind.role is Role.IN_PLACE and _is_in_plain_sight(part):
             in_place.prepare(part.value, part.path())
-    twin = Copy(nodes, parts, lambda part: part.kind.role in (Role.TENSOR, Role.SELF_MOVING))
-    private = twin.finish()
+    private = Copy(nodes, parts).finish()
     if transfer.device is None:
         return private
     if private is node.value:
         private = _shallow_copy(private)
-    with _SharedMoves(transfer, originals):
-        return call_to(private, transfer.device)
+    moves = _SharedMoves(transfer, originals)
+    try:
+        with moves:
+            moved = call_to(private, transfer.device)
+    finally:
+        for tensor, values in moves.overwritten.values():
+            tensor.data = values
+    if not moves.overwritten:
+        return moved
+    # The method assigned to `.data` of the input's own tensors, which now have their values back.
+    replaced = {identity: transfer(originals[identity]) for identity in moves.overwritten}
+    return Copy(walk([("", moved)], _ANYTHING, skip=enclosing), replaced).finish()
 
 
 def call_to(value: Any, device: torch.device) -> Any:
@@ -69,6 +78,7 @@ class _SharedMoves(TorchFunctionMode):
         super().__init__()
         self._transfer = transfer
         self._originals = originals
+        self.overwritten: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def __torch_function__(
         self,
@@ -78,7 +88,10 @@ class _SharedMoves(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if getattr(func, "__name__", None) == "to" and args and id(args[0]) in self._originals:
+        name = getattr(func, "__name__", None) if args and id(args[0]) in self._originals else None
+        if name == "__set__" and getattr(getattr(func, "__self__", None), "__name__", "") == "data":
+            self.overwritten.setdefault(id(args[0]), (args[0], args[0].data))
+        elif name == "to":
             device = args[1] if len(args) > 1 else kwargs.get("device")
             if isinstance(device, torch.device) and device == self._transfer.device:
                 original, done = self._originals[id(args[0])], self._transfer.done

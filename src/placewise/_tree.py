@@ -1,6 +1,6 @@
 """The traversal that moving and checking share. It is a loop, so cycles and any depth work."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ._kinds import ATOMS, Kind, Role, kind_of, kind_of_type, registered
@@ -91,14 +91,14 @@ def walk(roots: Entries, opens: Container[Role], skip: Container[int] = ()) -> d
     return nodes
 
 
-def holders(nodes: dict[int, Node], is_held: Callable[[Node], bool]) -> set[int]:
-    """The ids of the nodes that satisfy `is_held`, and of all nodes that lead to one."""
+def holders(nodes: dict[int, Node], roles: Container[Role]) -> set[int]:
+    """The ids of the nodes with one of these roles, and of all nodes that lead to one."""
     parents: dict[int, list[int]] = {}
     for identity, node in nodes.items():
         for _, child in node.items + node.attributes:
             if id(child) in nodes:
                 parents.setdefault(id(child), []).append(identity)
-    stack = [identity for identity, node in nodes.items() if is_held(node)]
+    stack = [identity for identity, node in nodes.items() if node.kind.role in roles]
     found = set(stack)
     while stack:
         for parent in parents.get(stack.pop(), ()):

@@ -8,7 +8,7 @@ import torch
 
 from ._followers import Followers
 from ._in_place import outside_autograd, replace_values
-from ._parking import brought_back, park, unpark
+from ._parking import Parked, brought_back
 from ._pinned import refuse_if_pinned
 from ._slots import Owner, Slot, slots_of, submodules
 from ._transfer import Transfer, name_leaf
@@ -44,7 +44,7 @@ class _Visit:
         self._owners = owners
         self._slots = self._current_slots()  # These keep alive the tensors whose ids are keys.
         self._homes = {id(slot.tensor): slot.tensor.device for slot in self._slots}
-        self._parked: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._parked: dict[int, Parked] = {}
         self._copies: dict[int, torch.Tensor] = {}  # Of buffers and state, by the original's id.
         self._followers = Followers(module for owner in owners for module in submodules(owner))
         self._inherited: list[_Visit] = []
@@ -97,7 +97,7 @@ class _Visit:
         if self._homes[id(tensor)] == self.device:
             return
         if slot.is_parameter and id(tensor) not in self._parked:
-            self._parked[id(tensor)] = tensor, park(tensor, self.device)
+            self._parked[id(tensor)] = Parked(tensor, self.device)
         if id(tensor) in self._parked:
             slot.put(tensor)  # A scripted module holds the contents, not the Python object.
             return
@@ -106,8 +106,8 @@ class _Visit:
         slot.put(self._copies[id(tensor)])
 
     def _undo(self) -> None:
-        for parameter, parked in self._parked.values():
-            unpark(parameter, parked, keep_changes=False)
+        for parked in self._parked.values():
+            parked.restore(keep_changes=False)
         for slot in self._slots:
             slot.put(slot.tensor)
         self._followers.go_back()
@@ -118,8 +118,8 @@ class _Visit:
         with ExitStack() as steps:
             steps.callback(self._followers.go_back)
             steps.callback(self._return_slots, slots)
-            for parameter, parked in self._parked.values():
-                steps.callback(unpark, parameter, parked, keep_changes=True)
+            for parked in self._parked.values():
+                steps.callback(parked.restore, keep_changes=True)
 
     def _return_slots(self, slots: list[Slot]) -> None:
         by_place = {(id(slot.table), slot.key): slot.tensor for slot in self._slots}

@@ -155,6 +155,7 @@ def test_one_visible_gpu_per_task(start, gpu, monkeypatch):
     with pytest.raises(pw.DeviceUnavailableError, match="more local ranks"):
         start(TORCHRUN, "auto")
     assert start({"CUDA_VISIBLE_DEVICES": 3}, "auto").world.device == gpu
+    assert start({"PLACEWISE_DEVICE": "cuda:0"}, "auto").world.device == gpu
 
 
 @pytest.mark.parametrize(

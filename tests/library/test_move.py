@@ -319,6 +319,17 @@ def test_a_to_method_decides_what_moves_and_nothing_else_shows(elsewhere):
     assert batch["own"].inner.x["x"] is tensor
 
 
+def test_a_to_method_that_assigns_to_data(gpu):
+    class Overwriter(Once):
+        def to(self, device):
+            self.x.data = self.x.data.to(device)
+            return self
+
+    batch = Overwriter(torch.ones(1))
+    assert pw.to_device(batch, gpu).x.device == gpu
+    assert batch.x.is_cpu
+
+
 def test_a_to_method_that_fails_is_named():
     class Stuck:
         def to(self, device):

@@ -97,3 +97,8 @@ def test_a_module_moved_while_inferring_can_be_trained(device):
         pw.to_device(model, device, torch.float64)
     model(torch.ones(1, 2, dtype=torch.float64, device=device))[0].sum().backward()
     assert model.weight_ih_l0.grad.device == device
+
+
+def test_a_lazy_module_can_move_before_it_has_weights(device):
+    model = pw.to_device(nn.LazyLinear(2), device, torch.float64)
+    assert model(torch.ones(3, dtype=torch.float64, device=device)).shape == (2,)

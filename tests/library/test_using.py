@@ -257,3 +257,24 @@ def test_a_model_made_under_inference_mode(elsewhere):
         assert pw.resolve(model) == elsewhere
     assert pw.resolve(model) == CPU
     assert pw.resolve(pw.to_device(model, elsewhere, "half")) == elsewhere
+
+
+@pytest.mark.parametrize("cleared", [False, True])
+def test_an_old_gradient_is_overwritten_only_if_it_was_accumulated_into(cleared, gpu):
+    model = nn.Linear(1, 1)
+    old = model.bias.grad = torch.ones(1)
+    with pw.Stage("train", gpu).using(model):
+        if cleared:
+            model.zero_grad()
+        (model.bias * 5).sum().backward()
+    assert (old.item(), model.bias.grad.item()) == ((1, 5) if cleared else (6, 6))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_compiled_model(elsewhere):
+    model, batch = torch.compile(nn.Linear(2, 2), backend="aot_eager"), torch.ones(2)
+    before = model(batch)
+    with pw.Stage("test", elsewhere).using(model):
+        assert model(batch.to(elsewhere)).device == elsewhere
+    assert torch.equal(model(batch), before)
