@@ -1,5 +1,6 @@
 """Joining a distributed job on the right device."""
 
+import importlib
 import os
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -71,6 +72,10 @@ def init_distributed(
         device_id = None if bound.type in UNINDEXED else bound
     if device_id is not None and device_id is not False:
         options["device_id"] = device_id
+
+    # This module has the default group as a default argument. Imported later, as DDP and the
+    # optimizers would, it keeps the group's threads alive, and those can abort Python's exit.
+    importlib.import_module("torch.distributed.nn")
 
     with ExitStack() as undo:
         if options.get("store") is None and options.get("init_method") is None:

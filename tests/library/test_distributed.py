@@ -1,6 +1,8 @@
 """`init_distributed` from each launcher's documented variables, with the group stubbed out."""
 
 import os
+import subprocess
+import sys
 import types
 
 import pytest
@@ -57,6 +59,19 @@ def test_no_launcher_gives_a_working_world_of_one(device):
             with pytest.raises(RuntimeError, match="exists already"):
                 pw.init_distributed()
         assert not dist.is_initialized()
+
+
+@pytest.mark.slow
+def test_the_group_does_not_outlive_its_world():
+    # In a new process, since what matters is which modules are first imported inside the block.
+    program = """
+import weakref, torch, placewise
+with placewise.init_distributed("cpu"):
+    group = weakref.ref(torch.distributed.group.WORLD)
+    torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+print(group())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], timeout=120).strip() == b"None"
 
 
 def test_the_caller_may_destroy_the_group():
