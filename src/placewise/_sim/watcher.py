@@ -23,8 +23,14 @@ class Watcher:
     def calling(self, name: str, tensors: list[torch.Tensor]) -> None:
         """The program calls a torch function that may read these tensors, on any device."""
 
+    def operating(self, call: "Call", tensors: list[torch.Tensor]) -> None:
+        """An aten operator has passed its checks, and is about to run on a GPU."""
+
     def operated(self, call: "Call", result: Any) -> None:
         """An aten operator ran on a GPU, or between devices, and its results are placed."""
+
+    def allocating(self, size: int, index: int) -> None:
+        """A GPU is about to be asked for this many bytes, outside any operator."""
 
     def placed(self, storage: torch.UntypedStorage, placement: "Placement") -> None:
         """A storage was given a device or a new size."""
