@@ -37,6 +37,31 @@ threading.Thread(target=lambda: (threading.main_thread().join(), show("thread"))
     assert operations(ended) >= 2
 
 
+def test_a_finalizer_may_use_torch_while_python_shuts_down(placewise_run):
+    program = """
+import torch
+class Model:
+    def __del__(self):
+        with torch.no_grad():
+            torch.cuda.synchronize()
+            print(self.weight.device)
+model = Model()
+model.weight = torch.ones(1, device="cuda")
+"""
+    ended = placewise_run("-c", program)
+    assert (ended.stdout, operations(ended)) == ("cuda:0\n", 1)
+
+
+def test_the_main_thread_has_the_gpus_when_another_imported_torch(placewise_run):
+    program = """
+import threading
+thread = threading.Thread(target=__import__, args=["torch"]); thread.start(); thread.join()
+import torch
+print(torch.ones(1, device="cuda").device)
+"""
+    assert placewise_run("-c", program).stdout == "cuda:0\n"
+
+
 def test_a_program_may_reach_torch_through_placewise_and_simulate_by_itself(placewise_run):
     program = """
 from placewise import simulate
@@ -93,9 +118,10 @@ os.wait()
 
 def test_spawned_children_inherit_the_gpus_and_are_counted(placewise_run, write):
     program = f"""{WORK}
+LATE = "import atexit; atexit.register(lambda: work.Job(10)()); import work"
 if __name__ == "__main__":
     env = dict(os.environ, PYTHONPATH=".")
-    with subprocess.Popen([sys.executable, "-c", "import work; work.Job(10)()"], env=env):
+    with subprocess.Popen([sys.executable, "-c", LATE], env=env):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             pool.apply(Job(100))
 """

@@ -3,9 +3,12 @@
 Until then the program may set `OMP_NUM_THREADS` and the like, which torch reads as it loads.
 """
 
+import threading
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from . import children, tally
+from .exits import after_exit_handlers
 from .options import Options
 from .startup._placewise_hook import after_torch
 
@@ -33,6 +36,7 @@ class Request:
 
 
 _requests: list[Request] = []
+_pending_calls: list[object] = []  # Python holds only their addresses.
 
 
 def join(options: str, inbox: str | None) -> None:
@@ -44,8 +48,26 @@ def join(options: str, inbox: str | None) -> None:
 
 
 def _grant() -> None:
+    from . import modes
     from .simulation import Simulation
 
     if _requests and (request := _requests[-1]).simulation is None:
         request.simulation = Simulation(request.options)
         request.simulation.start()
+        # Under any function mode `torch.no_grad()` imports `torch._C`, and torch crashes when that
+        # fails, as it does in a finalizer while Python shuts down.
+        after_exit_handlers(modes.detach)
+        if threading.current_thread() is not threading.main_thread():
+            _call_in_main_thread(modes.attach)
+
+
+def _call_in_main_thread(callback: Callable[[], None]) -> None:
+    """Modes are per thread, and only the main thread itself can put ours on its stack."""
+    import ctypes
+
+    def pending(argument: None) -> int:
+        callback()
+        return 0
+
+    _pending_calls.append(ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(pending))
+    ctypes.pythonapi.Py_AddPendingCall(_pending_calls[-1], None)

@@ -8,16 +8,17 @@ from dataclasses import replace
 
 from . import children, summary, tally
 from .causes import not_simulated_behind
+from .exits import at_any_exit
 from .run import Run
 
 
 def begin(options: str, outer_inbox: str | None) -> None:
-    """Called before the program's first line, so our exit handlers run after all of its own."""
+    """Called by `sitecustomize`, before the program's first line."""
     if outer_inbox:
         tally.report_to(outer_inbox)
     run = Run(children.decode(options))
     farewell = _Farewell()
-    tally.at_any_exit(lambda: farewell.say(_closing_text(run)))
+    at_any_exit(lambda: farewell.say(_closing_text(run)))
     atexit.register(farewell.wait_for_shutdown)
 
 

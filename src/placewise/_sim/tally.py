@@ -1,15 +1,15 @@
 """The outcome of all simulations of this process, and its delivery to the process at the top."""
 
-import atexit
 import functools
 import os
 import sys
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from . import channel
+from .exits import at_any_exit
 from .imports import when_imported
 from .outcome import Outcome
 
@@ -65,25 +65,6 @@ def report_from_forks() -> None:
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=in_child)
-
-
-def at_any_exit(callback: Callable[[], None]) -> None:
-    """Like `atexit`, but also for `os._exit`, by which forked workers leave, and not inherited."""
-    pid, real_exit = os.getpid(), os._exit
-
-    def call_back() -> None:
-        if os.getpid() == pid:
-            callback()
-
-    @functools.wraps(real_exit)
-    def _exit(status: int) -> NoReturn:
-        try:
-            call_back()
-        finally:
-            real_exit(status)
-
-    atexit.register(call_back)
-    os._exit = _exit
 
 
 @functools.cache
