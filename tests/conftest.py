@@ -1,6 +1,7 @@
 """Devices for tests. Those that need GPUs skip without them, and run on real or simulated ones."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -9,18 +10,10 @@ from hypothesis import settings
 settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
 settings.load_profile("repeatable")
 
-_STEERING = (
-    "PLACEWISE_",
-    "SLURM_",
-    "OMPI_",
-    "PMI_",
-    "PMIX_",
-    "MPI_LOCAL",
-    "MV2_",
-    "MVP_",
-    "MASTER_",
+_STEERING = re.compile(
+    r"PLACEWISE_(.+_)?DEVICE|(LOCAL_)?(RANK|WORLD_SIZE)"
+    r"|(MASTER|SLURM|OMPI|PMIX?|MV2|MVP)_.+|MPI_LOCAL.+"
 )
-_TORCHRUN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 def _gpus(count):
@@ -64,7 +57,7 @@ def no_accelerator():
 def environ(monkeypatch):
     """Clears the variables that steer placewise, and gives a function that sets some."""
     for name in list(os.environ):
-        if name.startswith(_STEERING) or name in _TORCHRUN:
+        if _STEERING.fullmatch(name):
             monkeypatch.delenv(name)
 
     def set_variables(**variables):

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -75,7 +76,9 @@ def test_auto_asks_that_very_gpu(two_gpus, monkeypatch):
 def test_an_out_of_tree_back_end():
     # Registering one cannot be undone.
     script = Path(__file__).with_name("out_of_tree_backend.py")
-    facts = json.loads(subprocess.check_output([sys.executable, script], timeout=120))
+    # It must be the only accelerator there, so no simulation is passed on.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("PLACEWISE_")}
+    facts = json.loads(subprocess.check_output([sys.executable, script], env=env, timeout=120))
     assert facts == {
         "auto": "qaic:0",
         "gpu:1": "qaic:1",
