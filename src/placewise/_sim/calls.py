@@ -9,20 +9,18 @@ from .exact import exactly
 from .frames import user_site
 from .machine import HOST, Machine, current, state
 from .placement import (
-    PLAIN_TYPES,
     How,
     Placement,
     first_gpu,
-    guessing,
+    is_wrapper,
     placement_of,
     settle,
-    surroundings,
     tensors_in,
 )
 from .plans import Plan, plans
 from .refusal import refuse
 from .rules.verdict import Operand, Refusal
-from .torch_private import C, any_autocast, no_dispatch_override, unseen
+from .torch_private import C, any_autocast, unseen
 
 
 def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -48,7 +46,9 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                     _require_present(machine, tensor, placement)
                 mixed |= placement.index != source.index
             target = source.derived
-            exact = plan.exact or tensors[0].dtype in plan.exact_dtypes or _has_subclass(tensors)
+            exact = (
+                plan.exact or tensors[0].dtype in plan.exact_dtypes or any(map(is_wrapper, tensors))
+            )
             if mixed:
                 _apply_rule(plan, args, kwargs)
                 if plan.follows_first:
@@ -64,6 +64,9 @@ def run_on(target: Placement, func: Any, args: tuple[Any, ...], kwargs: dict[str
     """Run a call whose results go to `target`, wherever its tensors are."""
     plan = plans[func]
     exact = target.index != HOST and plan.exact
+    if current().watchers and not exact:  # A GPU tensor that is read as a number is a wait.
+        with unseen():
+            exact = first_gpu(map(placement_of, tensors_in((*args, *kwargs.values())))) is not None
     return _execute(current(), plan, target, func, args, kwargs, exact, False)
 
 
@@ -121,7 +124,7 @@ def _call(
     mixed: bool,
 ) -> Any:
     if exact:
-        with guessing(target), exactly(surroundings.guess, judging=mixed):
+        with exactly(target, judging=mixed):
             result = func(*args, **kwargs)
         if plan.heavy:
             kernels.note_half_graph(result)
@@ -133,15 +136,6 @@ def _call(
     with unseen():
         settle(result, target)
     return result
-
-
-def _has_subclass(tensors: list[torch.Tensor]) -> bool:
-    """Whether any has a `__torch_dispatch__`, whose calls the exact path must bring into view."""
-    for tensor in tensors:
-        kind = type(tensor)
-        if kind not in PLAIN_TYPES and kind.__torch_dispatch__ is not no_dispatch_override:
-            return True
-    return False
 
 
 def _is_scalar_arithmetic(plan: Plan, tensors: list[torch.Tensor], tags: list[Placement]) -> bool:

@@ -10,16 +10,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from . import kernels, modes, random_streams
 from .frames import user_site
 from .machine import HOST, current
-from .placement import PLAIN_TYPES, How, Placement, settle, tag_of, tensors_in
+from .placement import How, Placement, is_wrapper, settle, surroundings, tag_of, tensors_in
 from .refusal import refuse
 from .rules.operators import is_judged_by_its_parts, judge
-from .rules.table import is_extension, signature_of
+from .rules.table import signature_of
 from .rules.verdict import Call
 from .torch_private import (
     C,
     dispatch_depth,
     dispatch_mode_at,
-    no_dispatch_override,
+    function_depth,
     pop_dispatch_mode,
     push_dispatch_mode,
     unseen,
@@ -36,44 +36,40 @@ class _Exact(TorchDispatchMode, modes.Ours):
     def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
-        for tensor in tensors:
-            kind = type(tensor)
-            if kind not in PLAIN_TYPES and kind.__torch_dispatch__ is not no_dispatch_override:
-                # The subclass goes first. We see what it calls, in Python and in the dispatcher.
-                modes.turn_on()
-                return NotImplemented
+        if types and any(map(is_wrapper, tensors)):
+            # The subclass goes first. We see what it calls, in Python and in the dispatcher.
+            modes.turn_on()
+            return NotImplemented
+        signature = signature_of(op)
         with unseen():
-            tags = [tag_of(tensor) for tensor in tensors]
-            known = {tag.index for tag in tags if tag and not tag.guessed}
+            tags = list(map(tag_of, tensors))
             target = self._target(tensors, tags, kwargs)
-            call = Call(signature_of(op), args, kwargs, target.index)
-            dense = all(map(_is_dense, tensors))
-            if len(known) > 1 and self.judging and not any(t.is_meta for t in tensors):
+            call = Call(signature, args, kwargs, target.index)
+            mixed = False
+            for tag in tags:
+                if tag is not None and tag.index != target.index and not tag.guessed:
+                    mixed = len({t.index for t in tags if t and not t.guessed}) > 1
+                    break
+            if mixed and self.judging and not any(tensor.is_meta for tensor in tensors):
                 refuse(judge(call))
-                if is_judged_by_its_parts(call) and dense:
+                if is_judged_by_its_parts(call) and _all_dense(tensors):
                     return self._by_parts(call)
-            signature = call.signature
-            implicit = signature.kind == "composite" and signature.composite == _IMPLICIT
-            if implicit and dense:  # Autograd, which would have taken it apart, is off.
-                return self._by_parts(call)
+            if signature.implicit and _all_dense(tensors):
+                return self._by_parts(call)  # Autograd, which would have taken it apart, is off.
             if target.index == HOST:
-                return self._finish(call, op(*args, **kwargs), target, len(known) > 1)
+                return _finish(call, op(*args, **kwargs), target, mixed)
             kernels.check(call, tensors)
+            for watcher in current().watchers:
+                watcher.operating(call, tensors)
             if signature.random and call["generator"] is None:
                 with random_streams.drawing(target.index):
-                    return self._finish(call, kernels.run(call, tensors), target, True)
-            if not (is_extension(signature.namespace) and dense and tensors):
-                return self._finish(call, kernels.run(call, tensors), target, True)
+                    return _finish(call, kernels.run(call, tensors), target, True)
+            if not (signature.extension and tensors and _all_dense(tensors)):
+                return _finish(call, kernels.run(call, tensors), target, True)
         with modes.seen():
-            result = kernels.run_foreign(call, tensors)
+            result = kernels.run_extension(call)
         with unseen():
-            return self._finish(call, result, target, True)
-
-    def _finish(self, call: Call, result: Any, target: Placement, on_gpu: bool) -> Any:
-        settle(result, target)
-        for watcher in current().watchers if on_gpu else ():
-            watcher.operated(call, result)
-        return result
+            return _finish(call, result, target, True)
 
     def _target(
         self, tensors: list[torch.Tensor], tags: list[Placement | None], kwargs: dict[str, Any]
@@ -107,11 +103,18 @@ class _Exact(TorchDispatchMode, modes.Ours):
 
 # Set here, since torch wraps one found in the class body in a guard that imports `torch._dynamo`.
 _Exact.__torch_dispatch__ = _Exact.dispatch  # type: ignore[method-assign,assignment]
-_IMPLICIT = "CompositeImplicitAutograd"
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+def _finish(call: Call, result: Any, target: Placement, on_gpu: bool) -> Any:
+    settle(result, target)
+    if on_gpu:
+        for watcher in current().watchers:
+            watcher.operated(call, result)
+    return result
+
+
+def _all_dense(tensors: list[torch.Tensor]) -> bool:
+    return all(t.layout == torch.strided and not (t.is_nested or t.is_quantized) for t in tensors)
 
 
 def _top() -> Any:
@@ -134,20 +137,37 @@ def suspended() -> Iterator[None]:
             push_dispatch_mode(outer)
 
 
-@contextmanager
-def exactly(guess: Placement | None, judging: bool = True) -> Iterator[None]:
-    """Run under the dispatch mode. An inner one takes an outer one's place meanwhile."""
-    mode = _Exact(guess or Placement(HOST, How.UNKNOWN, guessed=True), judging)
-    with modes.kept_as_found(), suspended():
-        try:
-            push_dispatch_mode(mode)
-            yield
-        finally:
-            if _top() is mode:
-                pop_dispatch_mode()
+class exactly:
+    """Runs its body under the dispatch mode. An inner one takes an outer one's place meanwhile.
+
+    Tensors that C++ makes for itself are guessed to be where `placement` is.
+    """
+
+    __slots__ = ("_before", "_depth", "_mode", "_outer")
+
+    def __init__(self, placement: Placement | None, judging: bool = True) -> None:
+        self._mode = _Exact((placement or Placement(HOST, How.UNKNOWN)).as_guess(), judging)
+
+    def __enter__(self) -> None:
+        self._depth = function_depth()
+        self._outer = _top()
+        self._before, surroundings.guess = surroundings.guess, self._mode.guess
+        if isinstance(self._outer, _Exact):
+            pop_dispatch_mode()
+        push_dispatch_mode(self._mode)
+
+    def __exit__(self, *_: object) -> None:
+        surroundings.guess = self._before
+        if _top() is self._mode:
+            pop_dispatch_mode()
+        if isinstance(self._outer, _Exact):
+            push_dispatch_mode(self._outer)
+        if function_depth() > self._depth:
+            modes.turn_off()  # It was turned on for a subclass.
 
 
 def clear_dispatch_stack() -> None:
-    """Remove any mode of ours that an interrupt has left behind."""
+    """Remove whatever an interrupt has left behind."""
+    surroundings.guess = None
     while isinstance(_top(), _Exact):
         pop_dispatch_mode()

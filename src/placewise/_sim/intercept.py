@@ -12,15 +12,11 @@ from .descent import descend
 from .frames import hide_own_frames
 from .kernels import cpu_lacks_kernel
 from .machine import state
-from .placement import PLAIN_TYPES, first_gpu, guessing, placement_of, settle, tensors_in
+from .placement import ATOMS, PLAIN_TYPES, first_gpu, guessing, placement_of, settle, tensors_in
 from .plans import WITH_DEVICE, handler_for, plans
 from .torch_private import any_autocast, faking, no_function_override, subclasses_enabled, unseen
 
 _Tensor = torch.Tensor
-# Arguments that cannot hold a tensor.
-_ATOMS = frozenset(
-    {int, float, bool, str, type(None), type(...), torch.dtype, torch.Size, torch.memory_format}
-)
 
 
 class Interceptor(TorchFunctionMode, modes.Ours):
@@ -46,7 +42,7 @@ class Interceptor(TorchFunctionMode, modes.Ours):
                                 break
                         elif tag.index != placement.index:
                             break
-                    elif type(argument) not in _ATOMS:
+                    elif type(argument) not in ATOMS:
                         break
                 else:
                     if 0 <= placement.index < state.fast_gpus:

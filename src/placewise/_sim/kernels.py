@@ -1,5 +1,6 @@
-"""Running an operator as a GPU would: refusing what CUDA lacks, and making up for what the CPU does."""
+"""Running an operator as a GPU would: refusing what CUDA lacks, supplying what the CPU does."""
 
+import functools
 import warnings
 import weakref
 from typing import Any
@@ -60,6 +61,8 @@ def _alert(kernel: str, call: Call) -> None:
 def run(call: Call, tensors: list[torch.Tensor]) -> Any:
     """Run one of torch's own operators. This is below autograd, which saves the narrow tensors."""
     signature = call.signature
+    if "out_dtype" in signature.positions and signature.name in _HEAVY:
+        return _with_out_dtype(call)
     if signature.name in _HEAVY and not signature.outputs and tensors[0].dtype in rules.HALVES:
         dtype = tensors[0].dtype
         is_attention = signature.name.startswith("_scaled")  # whose logsumexp is float32 anyway
@@ -71,7 +74,16 @@ def run(call: Call, tensors: list[torch.Tensor]) -> Any:
     return signature.operator(*call.args, **call.kwargs)
 
 
-def run_foreign(call: Call, tensors: list[torch.Tensor]) -> Any:
+def _with_out_dtype(call: Call) -> torch.Tensor:
+    """The matrix products that only CUDA can accumulate into a wider result."""
+    options = {name: value for name, value in call.kwargs.items() if name != "out"}
+    matrices = [matrix.float() for matrix in tensors_in(call.args)]
+    result: torch.Tensor = getattr(torch, call.signature.name)(*matrices, **options)
+    out = call["out"]
+    return result.to(call["out_dtype"]) if out is None else out.resize_(result.shape).copy_(result)
+
+
+def run_extension(call: Call) -> Any:
     """Run an extension's operator, by its CUDA kernel if that is written in Python."""
     operator = call.signature.operator
     key = "CPU"
@@ -114,7 +126,8 @@ def backward_needs_exact_path() -> bool:
 
 
 def cpu_lacks_kernel(error: Exception) -> bool:
-    return " not implemented for '" in str(error) or "from the 'CPU' backend" in str(error)
+    phrases = (" not implemented for '", "from the 'CPU' backend", "on CPU does not support")
+    return any(phrase in str(error) for phrase in phrases)
 
 
 def make_up_for(error: Exception, name: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -134,8 +147,10 @@ def make_up_for(error: Exception, name: str, call: Any, args: Any, kwargs: dict[
         return None
     out = kwargs.get("out", tensors[0] if name.endswith("_") and name[-2] != "_" else None)
     rest = {key: value for key, value in kwargs.items() if key != "out"}
-    if dtype not in _WIDER:  # CUDA's nansum takes a complex number with a NaN in it for zero.
-        return _complex_nansum(name, args, rest)
+    if name in ("nansum", "nanmean"):
+        call = functools.partial(_complex_nansum, name)
+    if dtype not in _WIDER:
+        return call(*args, **rest)
     result = call(*_cast(args, dtype), **_cast(rest, dtype))
     if not (name == "trace" and dtype == torch.bool):  # a sum, and so int64
         result = _cast(result, _WIDER[dtype], dtype)
@@ -144,7 +159,7 @@ def make_up_for(error: Exception, name: str, call: Any, args: Any, kwargs: dict[
     return result if out is None else out.resize_(result.shape).copy_(result)
 
 
-def _complex_nansum(name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
+def _complex_nansum(name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
     present = ~args[0].isnan()
     dim, keepdim = (*args[1:], None, None)[:2]
     over = {"dim": kwargs.get("dim", dim), "keepdim": bool(kwargs.get("keepdim", keepdim))}

@@ -62,13 +62,17 @@ def is_attached() -> bool:
 
 
 def turn_on() -> None:
-    """Put the mode back while torch has it popped. Only for use inside `kept_as_found`."""
+    """Put the mode back while torch has it popped. The caller sees to turning it off again."""
     if not is_on():
         _rebuild(with_ours=True)
 
 
+def turn_off() -> None:
+    _rebuild(with_ours=False)
+
+
 @contextmanager
-def kept_as_found() -> Iterator[None]:
+def _kept_as_found() -> Iterator[None]:
     was_on = is_on()
     try:
         yield
@@ -80,7 +84,7 @@ def kept_as_found() -> Iterator[None]:
 @contextmanager
 def seen() -> Iterator[None]:
     """Run the program's code from inside a handler, where torch has popped the mode."""
-    with kept_as_found():
+    with _kept_as_found():
         turn_on()
         yield
 
@@ -88,6 +92,6 @@ def seen() -> Iterator[None]:
 @contextmanager
 def lifted() -> Iterator[None]:
     """Take the mode off the stack for a while."""
-    with kept_as_found():
-        _rebuild(with_ours=False)
+    with _kept_as_found():
+        turn_off()
         yield

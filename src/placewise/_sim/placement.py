@@ -11,8 +11,7 @@ Call these functions with the function mode off, as it is in handlers, or inside
 import enum
 import functools
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,9 +20,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .frames import Site, user_site
 from .machine import HOST, state
-from .torch_private import C, undispatched, unseen, unwrapped
+from .torch_private import C, no_dispatch_override, undispatched, unseen, unwrapped
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
+# Arguments that cannot hold a tensor.
+ATOMS = frozenset(
+    {int, float, bool, str, type(None), type(...), torch.dtype, torch.Size, torch.memory_format}
+)
+_SEQUENCES = (tuple, list)
 
 
 class How(enum.Enum):
@@ -45,7 +49,7 @@ class Placement:
     All results of one GPU root share one placement, which keeps the fast path free of allocation.
     """
 
-    __slots__ = ("derived", "guessed", "how", "index", "root", "site")
+    __slots__ = ("__weakref__", "derived", "guessed", "how", "index", "root", "site")
 
     def __init__(
         self,
@@ -96,15 +100,19 @@ surroundings = _Surroundings()
 _homeless = WeakIdKeyDictionary()
 
 
-@contextmanager
-def guessing(placement: Placement | None) -> Iterator[None]:
-    """Let tensors that C++ hands to Python untagged be taken for `placement`'s device."""
-    before = surroundings.guess
-    try:
-        surroundings.guess = placement and placement.as_guess()
-        yield
-    finally:
-        surroundings.guess = before
+class guessing:
+    """Lets tensors that C++ hands to Python untagged be taken for `placement`'s device."""
+
+    __slots__ = ("_before", "_guess")
+
+    def __init__(self, placement: Placement | None) -> None:
+        self._guess = placement and placement.as_guess()
+
+    def __enter__(self) -> None:
+        self._before, surroundings.guess = surroundings.guess, self._guess
+
+    def __exit__(self, *_: object) -> None:
+        surroundings.guess = self._before
 
 
 def home_of(tensor: torch.Tensor) -> Any:
@@ -121,19 +129,29 @@ def home_of(tensor: torch.Tensor) -> Any:
         return (tensor._values() if tensor.is_sparse else tensor.values()).untyped_storage()
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's class has a `__torch_dispatch__`."""
+    kind = type(tensor)
+    return kind not in PLAIN_TYPES and kind.__torch_dispatch__ is not no_dispatch_override
+
+
 def parts_of(tensor: Any) -> list[torch.Tensor]:
-    """The tensors inside a wrapper subclass."""
-    if type(tensor) in PLAIN_TYPES or not hasattr(tensor, "__tensor_flatten__"):
+    """The tensors inside a wrapper subclass, its data first."""
+    if not is_wrapper(tensor):
         return []
     try:
         parts = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
-    except AttributeError:  # Its constructor is still running.
-        return []
-    return [part for part in parts if isinstance(part, torch.Tensor)]
+    except AttributeError:  # It does not say, or its constructor is still running.
+        parts = list(vars(tensor).values())
+    return [part for part in parts if isinstance(part, torch.Tensor) and part is not tensor]
 
 
 def tag_of(tensor: torch.Tensor) -> Placement | None:
-    tag: Placement | None = home_of(tensor)._placewise
+    tag: Placement | None
+    try:
+        tag = tensor.untyped_storage()._placewise  # type: ignore[attr-defined]
+    except RuntimeError:
+        tag = home_of(tensor)._placewise
     if tag is None:
         for part in parts_of(tensor)[:1]:
             return tag_of(part)
@@ -166,8 +184,8 @@ def place(tensor: torch.Tensor, placement: Placement) -> None:
     parts = parts_of(tensor)
     if parts:  # A wrapper holds no memory of its own, so watchers are not told of it.
         home_of(tensor)._placewise = placement
-        for part in parts:
-            place(part, placement)
+        place(parts[0], placement)
+        settle(parts[1:], placement)  # The rest may be shared, or belong on the CPU.
     else:
         place_storage(home_of(tensor), placement)
 
@@ -175,8 +193,7 @@ def place(tensor: torch.Tensor, placement: Placement) -> None:
 def settle(result: Any, placement: Placement) -> None:
     """Tag what a call made. Views and operands keep their tag, unless it is a guess at this."""
     if isinstance(result, torch.Tensor):
-        parts = parts_of(result)
-        if parts:
+        if type(result) not in PLAIN_TYPES and (parts := parts_of(result)):
             settle(parts, placement)
             return
         home = home_of(result)
@@ -191,9 +208,12 @@ def settle(result: Any, placement: Placement) -> None:
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     found = []
     for value in values:
-        if isinstance(value, torch.Tensor):
+        kind = type(value)
+        if kind in ATOMS:  # `isinstance` is slow to say no for a tensor class.
+            continue
+        if kind in PLAIN_TYPES or issubclass(kind, torch.Tensor):
             found.append(value)
-        elif isinstance(value, tuple | list):
+        elif issubclass(kind, _SEQUENCES):
             found += tensors_in(value)
     return found
 

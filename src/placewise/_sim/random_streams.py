@@ -58,9 +58,9 @@ class GpuGenerator(_HostGenerator):
 
     def set_state(self, new_state: torch.Tensor) -> "GpuGenerator":
         """Also takes the state of a real CUDA generator, as checkpoints hold them."""
-        if isinstance(new_state, torch.Tensor) and new_state.is_cuda:
-            raise TypeError("RNG state must be a torch.ByteTensor")
         with unseen():
+            if any(operand.on_gpu for operand in operands_of("new_state", new_state)):
+                raise TypeError("RNG state must be a torch.ByteTensor")
             if isinstance(new_state, torch.Tensor) and new_state.nbytes == _PHILOX_BYTES:
                 seed, offset = new_state.clone().view(torch.int64).tolist()
                 return self.manual_seed(seed).set_offset(offset)

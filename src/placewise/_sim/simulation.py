@@ -16,6 +16,11 @@ from .exact import clear_dispatch_stack
 from .machine import Machine, state
 from .options import Options
 from .patches import Patches
+from .report import composites  # noqa: F401 (It registers handlers.)
+from .report.entries import COLLECTED, Report
+from .report.mistakes import as_exception_group
+from .report.recorder import Recorder
+from .report.terminal import error_lines
 
 NEWEST_TESTED_TORCH = (2, 14)
 
@@ -49,6 +54,10 @@ class Simulation:
     def unsupported_count(self) -> int:
         return self.machine.unsupported_count
 
+    def report(self) -> Report:
+        """What has been found so far, during the simulation or after it."""
+        return self.machine.part(Recorder).report()
+
     def start(self) -> Self:
         if self in _stack:
             raise RuntimeError("this simulation is running; call simulate() again for an inner one")
@@ -60,6 +69,8 @@ class Simulation:
                 _stack.append(self)
                 if len(_stack) == 1:
                     runtime.install(_torch_patches)
+                if self.options.keep_going or self.options.record:
+                    self.machine.part(Recorder).start(self.patches)
                 state.machine = self.machine
                 state.refresh()
                 modes.attach()
@@ -103,6 +114,15 @@ class Simulation:
         traceback: TracebackType | None,
     ) -> None:
         self.stop()
+        if not self.options.keep_going:
+            return
+        errors = [entry for entry in self.report().errors if entry.kind == COLLECTED]
+        # An exit would show no note, and might report success.
+        if errors and (error is None or isinstance(error, SystemExit | GeneratorExit)):
+            __tracebackhide__ = True
+            raise as_exception_group(errors)
+        if errors and error is not None:
+            error.add_note("\n".join(error_lines(errors)))
 
     def __call__(self, function: _Function) -> _Function:
         """Give each call of `function` a simulation of its own."""

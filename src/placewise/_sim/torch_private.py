@@ -1,4 +1,4 @@
-"""The private parts of torch on which interception stands. Stand-ins name their own in `runtime`."""
+"""The private parts of torch on which interception stands. Each stand-in names its own."""
 
 from typing import Any
 

@@ -37,6 +37,7 @@ _CPU_ONLY_DTYPES: dict[str, tuple[str, frozenset[torch.dtype]]] = {
     "igammac": ("igammac_cuda", HALVES),
     "angle": ("angle_cuda", HALVES),
     "histc": ("histc", HALVES),
+    "native_dropout_backward": ("masked_scale", INTEGERS | _BOOL),
     "scatter_reduce": ("cuda_scatter_gather_base_kernel_func", _BOOL),
 }
 
@@ -119,10 +120,10 @@ def _missing_dtype(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
         return None
     if any(t.layout != torch.strided or t.numel() == 0 for t in tensors):
         return None
-    if dtype == torch.bool:
-        if call["reduce"] not in ("prod", "amin", "amax"):
-            return None
-    elif any(tensor.dtype != dtype for tensor in tensors):  # Promoted, or torch's to refuse.
+    if call["reduce"] in ("sum", "mean"):
+        return None
+    # With several dtypes, it is promoted or is torch's own to refuse.
+    if any(o.tensor.dtype != dtype for o in call.operands() if o.name not in ("index", "mask")):
         return None
     return Refusal(
         f"\"{kernel}\" not implemented for '{scalar_type_name(dtype)}'",

@@ -46,7 +46,9 @@ class Signature(NamedTuple):
     checked: tuple[str, ...]  # `out` arguments, then positional tensors
     outputs: tuple[str, ...]  # the arguments that it writes to
     composite: str  # the dispatch key of its composite kernel, if it has one
+    implicit: bool  # Its only kernel is a composite one that autograd takes apart.
     random: bool
+    extension: bool
 
 
 @functools.cache
@@ -64,6 +66,7 @@ def signature_of(operator: Operator) -> Signature:
     row = rows().get(overload, []) if namespace == "aten" else []
     positional = [a for a in schema.arguments if not a.kwarg_only]
     outs = [a.name for a in schema.arguments if a.is_out]
+    composite = next((key for key in _COMPOSITE_KEYS if has_kernel(operator, key)), "")
     return Signature(
         operator,
         namespace,
@@ -76,7 +79,9 @@ def signature_of(operator: Operator) -> Signature:
         defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
         checked=(*outs, *(a.name for a in positional if "Tensor" in str(a.type))),
         outputs=tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write),
-        composite=next((key for key in _COMPOSITE_KEYS if has_kernel(operator, key)), ""),
+        composite=composite,
+        implicit=row[:1] == ["composite"] and composite == _COMPOSITE_KEYS[0],
+        extension=is_extension(namespace),
         random=torch.Tag.nondeterministic_seeded in operator.tags,
     )
 

@@ -4,7 +4,7 @@ A module registers handlers for calls that reach the function mode when it is im
 patches what bypasses the mode in its `install`.
 """
 
-from .. import autocast, descent, intercept
+from .. import autocast, descent, distributed, intercept
 from ..patches import Patches
 from . import (
     attention,
@@ -37,7 +37,7 @@ _INSTALLED = (
     unsupported,  # first, since the others replace what they do support
     *(storages, tensors, factories, legacy_types, exchange, descent, threads),
     *(build, cuda_api, streams, generators, memory),
-    *(autograd, autocast, optimizers, attention, sequences, compilers, profiler),
+    *(autograd, autocast, optimizers, attention, sequences, compilers, profiler, distributed),
 )
 
 

@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from types import FrameType
 from typing import Any
 
@@ -22,6 +21,7 @@ from ..placement import (
     guessing,
     place,
     placement_of,
+    settle,
     surroundings,
     tag_of,
 )
@@ -36,6 +36,8 @@ def install(patches: Patches) -> None:
     patches.set(variable, "_execution_engine", _Engine(variable._execution_engine))
     patches.wrap(torch.Tensor, "register_hook", _register_hook)
     patches.wrap(C._autograd, "_push_saved_tensors_default_hooks", _push_saved_tensor_hooks)
+    for name in ("_wrap_functional_tensor", "_unwrap_functional_tensor"):
+        patches.wrap(torch._functorch.eager_transforms, name, _carrying)
     apply = next(vars(base)["apply"] for base in Function.__mro__ if "apply" in vars(base))
 
     def bound_apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -45,6 +47,14 @@ def install(patches: Patches) -> None:
     for name in ("apply", "apply_boxed"):
         if hasattr(BackwardCFunction, name):
             patches.wrap(BackwardCFunction, name, _apply_backward)
+
+
+def _carrying(original: Any, tensor: torch.Tensor, *args: Any) -> Any:
+    """For the wrappers of `functionalize`, which have a storage of their own."""
+    result = original(tensor, *args)
+    with unseen():
+        settle(result, placement_of(tensor))
+    return result
 
 
 def _placements(values: Any) -> list[Placement | None]:
@@ -102,11 +112,7 @@ def _run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
     source = first_gpu(filter(None, [*roots, *seeds, *inputs]))
     state.operations += source is not None
     watched = current().watchers or kernels.backward_needs_exact_path()
-    with (
-        guessing(source),
-        modes.seen(),
-        exactly(surroundings.guess, judging=False) if watched else nullcontext(),
-    ):
+    with modes.seen(), exactly(source, judging=False) if watched else guessing(source):
         gradients = original(*args, **kwargs)
     if gradients is None or kwargs.get("accumulate_grad"):
         return gradients

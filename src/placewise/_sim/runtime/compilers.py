@@ -9,7 +9,7 @@ from ..calls import made_on
 from ..exact import exactly
 from ..machine import as_device, current, not_simulated
 from ..patches import Patches
-from ..placement import first_gpu, guessing, placement_of, surroundings, tensors_in
+from ..placement import first_gpu, placement_of, tensors_in
 from ..torch_private import C, unseen
 
 
@@ -45,11 +45,11 @@ def _gpu_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _call_compiled(original: Any, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """TorchScript takes every tensor for a CPU one, so its moves do nothing and cannot be judged."""
+    """TorchScript takes every tensor for a CPU one, so its moves are unseen and none is judged."""
     if not current().started:
         return original(compiled, *args, **kwargs)
     source = _gpu_among(args, kwargs)
-    with guessing(source), exactly(surroundings.guess, judging=False):
+    with exactly(source, judging=False):
         result = original(compiled, *args, **kwargs)
     if source is not None:
         with unseen():

@@ -8,7 +8,7 @@ import torch
 from .. import autocast, modes
 from ..calls import made_on, require_present, run
 from ..exact import exactly
-from ..placement import first_gpu, guessing, surroundings, tensors_in
+from ..placement import first_gpu, tensors_in
 from ..plans import EXTENSION, handles
 from ..torch_private import C, any_autocast, has_kernel, unseen
 
@@ -23,8 +23,7 @@ def _call_extension(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return run(func, args, kwargs)
     casts = autocast.is_on() and has_kernel(operator, "AutocastCUDA")
     with (
-        guessing(source),
-        exactly(surroundings.guess),
+        exactly(source),
         autocast.on_gpu() if any_autocast() else nullcontext(),
         C._IncludeDispatchKeyGuard(C.DispatchKey.AutocastCUDA) if casts else nullcontext(),
         modes.seen(),

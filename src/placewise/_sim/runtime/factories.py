@@ -13,6 +13,7 @@ from ..machine import HOST, as_device, current
 from ..patches import Patches
 from ..placement import How, Placement, home_of, placement_of, surroundings, tensors_in
 from ..plans import WITH_DEVICE, handles, plans
+from ..refusal import lender_of
 from ..torch_private import OPERATOR_TYPES, C, unseen
 from .transfers import move, report_copy
 
@@ -47,7 +48,7 @@ def _target(kwargs: dict[str, Any], like: Any = None) -> tuple[Placement, dict[s
     like = kwargs.get("out", like)
     if device is not None:
         index = machine.index_of(device)
-        target = Placement(index, How.MADE, user_site())
+        target = Placement(index, How.MADE, user_site(), lender_of(device))
         if index != HOST:
             target.how = How.MADE if as_device(device).index is not None else How.MADE_ON_CURRENT
             kwargs = {**kwargs, "device": "cpu"}
@@ -96,11 +97,6 @@ def _from_data(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """torch/csrc/utils/tensor_new.cpp. A tensor keeps its device, and a list of them does not."""
     name = func.__name__
     position = int(name == "new_tensor")
-    if name == "as_tensor" and len(args) > 1:
-        args, kwargs = (
-            args[:1],
-            {**dict(zip(("dtype", "device"), args[1:], strict=False)), **kwargs},
-        )
     key = "obj" if name == "asarray" else "data"
     if len(args) == position and key in kwargs:
         kwargs = dict(kwargs)

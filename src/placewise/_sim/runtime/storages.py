@@ -54,11 +54,18 @@ def _device(storage: Any) -> Any:
     return _real_device(storage) if index_of(storage) == HOST else storage._placewise.device
 
 
+def _announce(size: int, index: int) -> None:
+    for watcher in current().watchers:
+        watcher.allocating(size, index)
+
+
 def _new(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device")
     index = HOST if device is None else current().index_of(device)
     if index == HOST:
         return original(cls, *args, **kwargs)
+    if args and isinstance(args[0], int):
+        _announce(args[0], index)
     storage = original(cls, *args, **{**kwargs, "device": "cpu"})
     state.operations += 1
     place_storage(storage, Placement(index, How.MADE, user_site()))
@@ -66,6 +73,8 @@ def _new(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
 
 
 def _resize(original: Any, storage: Any, size: int) -> Any:
+    if index_of(storage) != HOST:
+        _announce(size, index_of(storage))
     result = original(storage, size)
     if storage._placewise is not None:
         place_storage(storage, storage._placewise)

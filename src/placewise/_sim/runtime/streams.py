@@ -148,9 +148,13 @@ class Event(_AnyEvent):  # type: ignore[misc]
         return f"<torch.cuda.Event {hex(self.cuda_event) if self.cuda_event else 'uninitialized'}>"
 
 
+def current_stream_id(machine: Machine, index: int) -> int:
+    return machine.part(_CurrentStreams).by_gpu.get(index, 0)
+
+
 def _current_id(index: int | None) -> tuple[int, int, int]:
     index = current().checked(index)
-    return current().part(_CurrentStreams).by_gpu.get(index, 0), index, _CUDA
+    return current_stream_id(current(), index), index, _CUDA
 
 
 def _current_stream(index: int | None) -> Stream:

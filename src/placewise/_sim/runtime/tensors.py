@@ -6,8 +6,8 @@ import torch
 
 from ..calls import run
 from ..frames import user_site
-from ..machine import HOST, as_device, current, state
-from ..patches import Patches
+from ..machine import HOST, as_device, current
+from ..patches import Patches, wrapping
 from ..placement import (
     How,
     Placement,
@@ -19,11 +19,17 @@ from ..placement import (
     tag_of,
 )
 from ..plans import handles
-from ..refusal import refuse
+from ..refusal import lent, refuse
 from ..rules.verdict import Operand, Refusal, operands_of
 from ..torch_private import C, faking, unseen
 
 _real_device = C.TensorBase.device.__get__
+# `_make_wrapper_subclass` takes this many arguments before `device`, and these from there on.
+_WRAPPER_POSITIONALS = 7
+_WRAPPER_PARAMETERS = (
+    *("device", "pin_memory", "requires_grad", "dispatch_sizes_strides_policy"),
+    *("dispatch_device", "dispatch_layout", "_extra_dispatch_keys", "storage_size"),
+)
 
 
 def install(patches: Patches) -> None:
@@ -32,15 +38,15 @@ def install(patches: Patches) -> None:
     patches.set(torch.Tensor, "is_cuda", property(lambda tensor: _device(tensor).type == "cuda"))
     patches.set(torch.Tensor, "is_cpu", property(lambda tensor: _device(tensor).type == "cpu"))
     patches.wrap(torch.Tensor, "set_", _set)
-    make_wrapper = C.TensorBase._make_wrapper_subclass
-    patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(_wrapper_maker(make_wrapper)))
+    make_wrapper = wrapping(C.TensorBase._make_wrapper_subclass, _make_wrapper)
+    patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper))
 
 
 def _device(tensor: torch.Tensor) -> torch.device:
     with unseen():
         tag = tag_of(tensor) or (surroundings.guess and placement_of(tensor))
         if tag is None or tag.index == HOST:
-            return _real_device(tensor)  # type: ignore[no-any-return]
+            return lent(_real_device(tensor), tag)
     return device_at(tag.index)
 
 
@@ -128,19 +134,16 @@ def _set(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torc
     return tensor
 
 
-def _wrapper_maker(original: Any) -> Any:
+def _make_wrapper(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A wrapper subclass made for `cuda` gets CUDA's dispatch key, which a CPU cannot serve."""
-
-    def make(*args: Any, **kwargs: Any) -> torch.Tensor:
-        device = kwargs.get("device")
-        index = HOST
-        if state.machine and device is not None and not faking():
-            index = current().index_of(device)
-        if index == HOST:
-            return original(*args, **kwargs)  # type: ignore[no-any-return]
-        wrapper: torch.Tensor = original(*args, **{**kwargs, "device": "cpu"})
-        with unseen():
-            home_of(wrapper)._placewise = Placement(index, How.MADE, user_site())
-        return wrapper
-
-    return make
+    kwargs.update(zip(_WRAPPER_PARAMETERS, args[_WRAPPER_POSITIONALS:], strict=False))
+    args = args[:_WRAPPER_POSITIONALS]
+    device = kwargs.get("device")
+    index = HOST if device is None or faking() else current().index_of(device)
+    if index == HOST:
+        return original(*args, **kwargs)
+    # Autograd aborts the process if `dispatch_device` lets the subclass tell it "cuda".
+    wrapper = original(*args, **{**kwargs, "device": "cpu", "dispatch_device": False})
+    with unseen():
+        home_of(wrapper)._placewise = Placement(index, How.MADE, user_site())
+    return wrapper

@@ -14,15 +14,13 @@ from ..placement import (
     PLAIN_TYPES,
     How,
     Placement,
-    guessing,
     home_of,
     place,
     placement_of,
     settle,
-    surroundings,
 )
 from ..plans import handles
-from ..refusal import refuse
+from ..refusal import lender_of, refuse
 from ..rules.verdict import Refusal, operands_of
 from ..torch_private import C, unseen
 from ..watcher import Copy
@@ -40,10 +38,13 @@ def move(tensor: torch.Tensor, device: torch.device, **options: Any) -> torch.Te
         return run(_to, (tensor, "cpu"), options) if options else tensor  # type: ignore[no-any-return]
 
     how = How.MOVED_TO_CURRENT if index != HOST and device.index is None else How.MOVED
-    target = Placement(index, how, user_site())
+    target = Placement(index, how, user_site(), lender_of(device))
     state.operations += 1
     for watcher in current().watchers:
         watcher.calling("to", [tensor])
+        if index != HOST and _is_plain(tensor):
+            size = tensor.numel() * (options.get("dtype") or tensor.dtype).itemsize
+            watcher.allocating(size, index)
     result = _copy(tensor, target, options)
     home_of(tensor)._placewise_copied = direct_site(), index
     non_blocking = bool(options.get("non_blocking"))
@@ -55,6 +56,10 @@ def move(tensor: torch.Tensor, device: torch.device, **options: Any) -> torch.Te
     return result
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
+
+
 def _copy(tensor: torch.Tensor, target: Placement, options: dict[str, Any]) -> torch.Tensor:
     options = {**options, "copy": True}
     if type(tensor) in PLAIN_TYPES:
@@ -62,7 +67,7 @@ def _copy(tensor: torch.Tensor, target: Placement, options: dict[str, Any]) -> t
             result: torch.Tensor = _to(tensor, "cpu", **options)
         place(result, target)
         return result
-    with guessing(target), exactly(surroundings.guess):
+    with exactly(target):
         result = _to(tensor, "cpu", **options)
     settle(result, target)
     if placement_of(result).index != target.index:

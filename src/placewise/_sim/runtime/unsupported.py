@@ -34,7 +34,8 @@ _DRIVER_PREFIXES = ("_cuda_", "_nccl_", "_gds_")
 # Called from public modules, and absent from a CPU build.
 _DRIVER = """
     _cuda_jiterator_compile_and_launch_kernel _nccl_all_gather _nccl_all_reduce _nccl_broadcast
-    _nccl_init_rank _nccl_reduce _nccl_reduce_scatter _nccl_unique_id _accelerator_getDeviceCapability
+    _nccl_init_rank _nccl_reduce _nccl_reduce_scatter _nccl_unique_id
+    _accelerator_getDeviceCapability
 """.split()
 
 # Libraries that fetch or compile GPU kernels as soon as they see a GPU, and their own opt-outs.

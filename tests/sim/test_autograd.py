@@ -1,0 +1,174 @@
+"""Gradients arrive on their tensor's device, wherever Python meets them."""
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+
+pytestmark = pytest.mark.usefixtures("simulation")
+GPU0, GPU1, CPU = map(torch.device, ("cuda:0", "cuda:1", "cpu"))
+
+
+def leaf(device, *shape):
+    return torch.ones(shape, device=device, requires_grad=True)
+
+
+def test_gradients_flow_back_across_devices():
+    host, first, second, scalar = leaf(CPU, 2), leaf(GPU0, 2), leaf(GPU1, 2), leaf(CPU)
+    leaves = host, first, second, scalar
+
+    def loss():
+        return (((host.cuda() + first).to(GPU1) + second) * scalar).sum()
+
+    loss().backward()
+    for gradients in ([t.grad for t in leaves], torch.autograd.grad(loss(), leaves)):
+        assert [g.device for g in gradients] == [CPU, GPU0, GPU1, CPU]
+        assert [g.sum().item() for g in gradients] == [2, 2, 2, 6]
+
+
+def test_hooks_see_each_gradient_on_its_device():
+    host, seen = leaf(CPU, 2), []
+    first = host.cuda()
+    second = first.to(GPU1)
+    for tensor in (host, first, second):
+        tensor.register_hook(lambda g: seen.append(g.device) or g + torch.ones(2, device=g.device))
+    second.sum().backward()
+    assert seen == [GPU1, GPU0, CPU]
+    assert host.grad.tolist() == [4, 4]
+
+
+def test_a_hook_follows_its_parameter_to_the_gpu():
+    layer, seen = nn.Linear(2, 2), []
+    layer.weight.register_hook(lambda g: seen.append(g.device))
+    layer.register_full_backward_hook(lambda _, gi, go: seen.extend(g.device for g in gi + go))
+    layer.to(GPU1)(leaf(GPU1, 2)).sum().backward()
+    assert seen == [GPU1] * 3
+
+
+def test_a_hook_on_a_node_raises_no_alarm():
+    weight = leaf(GPU0, 2)
+    result = weight * 2
+    result.grad_fn.register_prehook(lambda gradients: (gradients[0] * weight.detach() * 3,))
+    result.exp().log().sum().backward()
+    assert weight.grad.tolist() == pytest.approx([6, 6])
+
+
+def test_a_hook_may_not_change_the_device():
+    weight = leaf(GPU0, 2)
+    weight.register_hook(lambda gradient: gradient.cpu())
+    with pytest.raises(RuntimeError, match=r"changed the type of value \(was torch.cuda.Float"):
+        weight.sum().backward()
+
+
+class Send(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, factor, tensor, back):
+        ctx.back = back
+        return tensor.to(GPU1) * factor
+
+    @staticmethod
+    def backward(ctx, gradient):
+        assert gradient.device == GPU1
+        return None, gradient.to(ctx.back), None
+
+
+def test_a_custom_function_must_return_gradients_where_its_inputs_were():
+    weight, scalar = leaf(GPU0, 2), leaf(GPU0)
+    Send.apply(2, weight, GPU0).sum().backward()
+    Send.apply(2, scalar, CPU).backward()  # The engine moves a scalar.
+    assert weight.grad.device == scalar.grad.device == GPU0
+    message = (
+        "SendBackward returned an invalid gradient at index 0 - expected device cuda:0 but got"
+    )
+    with pytest.raises(RuntimeError, match=message):
+        Send.apply(2, weight, CPU).sum().backward()
+
+
+def test_given_gradients_are_checked():
+    weight = leaf(GPU0, 2)
+    with pytest.raises(RuntimeError, match="expected device cuda:0 but got cpu"):
+        (weight * 2).backward(torch.ones(2))
+    with pytest.raises(RuntimeError, match="device type 'cpu' to a tensor with device type 'cuda'"):
+        weight.grad = torch.ones(2)
+    with pytest.raises(
+        RuntimeError, match="index '1' to a tensor located on device with index '0'"
+    ):
+        weight.grad = torch.ones(2, device=GPU1)
+
+
+def test_module_to_moves_gradients_that_nobody_has_read():
+    layer = nn.Linear(2, 2).cuda()
+    layer(leaf(GPU0, 2)).sum().backward()
+    assert layer.cpu().weight.grad.device == CPU
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_checkpointing_replays_the_gpus_random_numbers(reentrant):
+    block = nn.Sequential(nn.Linear(8, 8), nn.Dropout(), nn.Tanh(), nn.LayerNorm(8)).to(GPU1)
+
+    def gradient(run):
+        torch.manual_seed(0)
+        given = leaf(GPU1, 4, 8)
+        run(given).square().sum().backward()
+        return given.grad
+
+    replayed = gradient(lambda x: checkpoint(block, x, use_reentrant=reentrant))
+    torch.testing.assert_close(replayed, gradient(block))
+
+
+@pytest.mark.parametrize("pinned", [True, False])
+def test_activations_can_be_parked_on_the_cpu(pinned):
+    weight = leaf(GPU0, 2)
+    with torch.autograd.graph.save_on_cpu(pin_memory=pinned):
+        loss = weight.exp().square().sum()
+    loss.backward()
+    torch.testing.assert_close(weight.grad, 2 * (2 * weight.detach()).exp())
+
+
+def test_saved_results_are_on_the_gpu_when_packed():
+    seen = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: seen.append(t.device), lambda _: None):
+        leaf(GPU1, 2).exp().softmax(dim=0)
+    assert seen == [GPU1, GPU1]
+
+
+def function(x):
+    return (x.sin() * torch.arange(3, device=x.device)).sum()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda x: torch.func.grad(function)(x),
+        lambda x: torch.func.vmap(torch.func.grad(function))(x.expand(2, 3)),
+        lambda x: torch.func.hessian(function)(x),
+        lambda x: torch.func.jvp(function, (x,), (x,))[1],
+        lambda x: torch.func.functionalize(function)(x),
+        lambda x: torch.func.grad(lambda y: function(y.cpu()))(x),
+        lambda x: torch.autograd.functional.hessian(function, x, vectorize=True),
+        lambda x: torch.autograd.functional.jacobian(
+            function, x, vectorize=True, strategy="forward-mode"
+        ),
+    ],
+)
+def test_function_transforms(transform):
+    result = transform(torch.ones(3, device=GPU1))
+    assert result.device == GPU1
+    torch.testing.assert_close(result.cpu(), transform(torch.ones(3)))
+
+
+def test_a_mistake_under_vmap_is_caught():
+    with pytest.raises(RuntimeError, match="same device"):
+        torch.vmap(lambda x: x + torch.ones(3))(torch.ones(2, 3, device=GPU0))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_forward_mode():
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(torch.ones(3, device=GPU1), torch.ones(3, device=GPU1))
+        assert forward_ad.unpack_dual(function(dual)).tangent.device == GPU1
+    assert torch.autograd.gradcheck(
+        function, leaf(GPU0, 3).double(), check_batched_grad=True, check_forward_ad=True
+    )
