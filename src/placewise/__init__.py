@@ -1,6 +1,7 @@
 """The device layer for PyTorch.
 
 Names load on first use: pytest imports this package in every run, and that must not import torch.
+PYTEST_DONT_REWRITE, or pytest warns when `placewise run -m pytest` has imported it first.
 """
 
 from importlib import import_module as _import_module
