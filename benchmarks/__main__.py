@@ -8,7 +8,7 @@ import torch
 
 from .timing import table
 
-SUITES = ("library",)  # Each is a module of this package with a function `rows`.
+SUITES = ("library", "simulator")  # Each is a module of this package with a function `rows`.
 
 
 def main() -> None:

@@ -2,8 +2,7 @@
 
 Usage: derive_rules.py > src/placewise/_sim/rules/operators.tsv
 
-A row is an aten overload, how CUDA judges its devices, and for `same` the name of the generated
-wrapper that does it. See `placewise._sim.rules.table` for the kinds.
+`placewise._sim.rules.table` says what the columns mean.
 """
 
 from pathlib import Path
@@ -15,11 +14,11 @@ from torchgen.gen import parse_native_yaml
 from torchgen.model import DeviceCheckType, DispatchKey
 
 NATIVE = Path(torchgen.__file__).parent / "packaged/ATen/native"
-DESCENDED = (
+COMPOSITE = {
     DispatchKey.CompositeExplicitAutograd,
     DispatchKey.CompositeExplicitAutogradNonFunctional,
     DispatchKey.CompositeImplicitAutograd,
-)
+}
 
 
 def rows():
@@ -28,19 +27,29 @@ def rows():
     for function in parsed.native_functions:
         name = function.func.name
         owner = by_name[function.structured_delegate or name]
-        keys = {key for key, index in parsed.backend_indices.items() if index.has_kernel(owner)}
-        if DispatchKey.CUDA in keys:
-            structured = parsed.backend_indices[DispatchKey.CUDA].get_kernel(owner).structured
-            if function.device_check == DeviceCheckType.ExactSame:
-                yield str(name), "same", wrapper_name(function, structured)
-            elif structured and owner.structured_inherits == "TensorIteratorBase":
-                yield str(name), "iterator"
-            else:
-                yield str(name), "structured" if structured else "unchecked"
-        elif keys.intersection(DESCENDED):
-            yield str(name), "composite"
-        elif DispatchKey.CPU in keys:
-            yield str(name), "cpu"
+        kernels = {
+            key: kernel
+            for key, index in parsed.backend_indices.items()
+            if (kernel := index.get_kernel(function) or index.get_kernel(owner))
+        }
+        kind, wrapper = kind_of(function, owner, kernels)
+        served = DispatchKey.QuantizedCUDA in kernels or kind == "composite"
+        quantized = "quantized_cpu" if DispatchKey.QuantizedCPU in kernels and not served else ""
+        if kind or quantized:
+            yield str(name), kind, wrapper, quantized
+
+
+def kind_of(function, owner, kernels):
+    if DispatchKey.CUDA in kernels:
+        structured = kernels[DispatchKey.CUDA].structured
+        if function.device_check == DeviceCheckType.ExactSame:
+            return "same", wrapper_name(function, structured)
+        if structured and owner.structured_inherits == "TensorIteratorBase":
+            return "iterator", ""
+        return "structured" if structured else "unchecked", ""
+    if kernels.keys() & COMPOSITE:
+        return "composite", ""
+    return "cpu" if DispatchKey.CPU in kernels else "", ""
 
 
 def wrapper_name(function, structured):
@@ -55,4 +64,4 @@ def wrapper_name(function, structured):
 if __name__ == "__main__":
     print(f"# Written by tools/derive_rules.py from torch {torch.__version__.partition('+')[0]}.")
     for row in sorted(rows()):
-        print(*row, sep="\t")
+        print("\t".join(row).rstrip())

@@ -113,8 +113,8 @@ def test_dtypes_that_only_cuda_has():
 
 
 def test_an_operator_that_only_cuda_has_is_not_simulated():
-    with pytest.raises(placewise.NotSimulatedError, match="_fused_dropout"):
-        torch._fused_dropout(gpu(2), 0.5)
+    with pytest.raises(placewise.NotSimulatedError, match="cudnn_grid_sampler"):
+        torch.cudnn_grid_sampler(gpu(1, 1, 2, 2), gpu(1, 2, 2, 2))
 
 
 def test_cudnn_has_no_double_backward_for_recurrent_layers():

@@ -15,14 +15,14 @@ from typing import Any
 import torch
 
 from . import modes
-from .machine import HOST
+from .machine import HOST, state
 from .patches import Patches
 from .placement import tag_of, tensors_in
 from .refusal import refuse
 from .rules import autocast as policies
 from .rules.table import signature_of
 from .rules.verdict import Call, Refusal
-from .torch_private import C, Operator
+from .torch_private import C, Operator, any_autocast, has_kernel
 
 _KEY_NAME = "AutocastIPU"
 _KEY = getattr(C.DispatchKey, _KEY_NAME)
@@ -43,7 +43,15 @@ _registration = threading.Lock()
 
 def install(patches: Patches) -> None:
     patches.wrap(torch, "clear_autocast_cache", _clear_cache)
+    for name in ("set_autocast_enabled", "set_autocast_cpu_enabled"):
+        patches.wrap(torch, name, _switch)
+    state.autocast_used = any_autocast()
     patches.on_undo(_unregister)
+
+
+def _switch(original: Any, *args: Any, **kwargs: Any) -> None:
+    state.autocast_used = True
+    original(*args, **kwargs)
 
 
 def _clear_cache(original: Any) -> None:
@@ -85,13 +93,9 @@ def _register() -> None:
             for name in names:
                 packet, _, overload = name.partition(".")
                 operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-                if has_cuda_policy(operator):  # An older torch has fewer.
+                if has_kernel(operator, "AutocastCUDA"):  # An older torch has fewer.
                     aten.impl(name, functools.partial(_kernel, operator, policy), _KEY_NAME)
         _libraries.extend((aten, rest))
-
-
-def has_cuda_policy(operator: Operator) -> bool:
-    return bool(C._dispatch_has_kernel_for_dispatch_key(operator.name(), "AutocastCUDA"))
 
 
 def _unregister() -> None:

@@ -151,7 +151,11 @@ def _is_scalar_arithmetic(plan: Plan, tensors: list[torch.Tensor], tags: list[Pl
 def _apply_rule(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     try:
         verdict = plan.rule and plan.rule(*args, **kwargs)
-    except (TypeError, IndexError):  # Spelled some other way, or wrongly, which torch will say.
+    except (
+        TypeError,
+        IndexError,
+        AttributeError,
+    ):  # Spelled some other way, or wrongly, which torch will say.
         return
     refuse(verdict or None)
 

@@ -1,7 +1,5 @@
 """The exact path: a dispatch mode that judges and places each aten operator of a call."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -122,46 +120,43 @@ def _top() -> Any:
     return dispatch_mode_at(depth - 1) if depth else None
 
 
-@contextmanager
-def suspended() -> Iterator[None]:
-    """Step out of the dispatch mode, if it is on, for a call that is accounted for elsewhere."""
-    outer = _top()
-    if not isinstance(outer, _Exact):
-        yield
-        return
-    try:
-        pop_dispatch_mode()
-        yield
-    finally:
-        if _top() is not outer:
-            push_dispatch_mode(outer)
+class suspended:
+    """Steps out of the dispatch mode, if it is on, for a call that is accounted for elsewhere."""
+
+    __slots__ = ("_outer",)
+
+    def __enter__(self) -> None:
+        self._outer = _top()
+        if isinstance(self._outer, _Exact):
+            pop_dispatch_mode()
+
+    def __exit__(self, *_: object) -> None:
+        if isinstance(self._outer, _Exact):
+            push_dispatch_mode(self._outer)
 
 
-class exactly:
+class exactly(suspended):
     """Runs its body under the dispatch mode. An inner one takes an outer one's place meanwhile.
 
     Tensors that C++ makes for itself are guessed to be where `placement` is.
     """
 
-    __slots__ = ("_before", "_depth", "_mode", "_outer")
+    __slots__ = ("_before", "_depth", "_mode")
 
     def __init__(self, placement: Placement | None, judging: bool = True) -> None:
         self._mode = _Exact((placement or Placement(HOST, How.UNKNOWN)).as_guess(), judging)
 
     def __enter__(self) -> None:
         self._depth = function_depth()
-        self._outer = _top()
         self._before, surroundings.guess = surroundings.guess, self._mode.guess
-        if isinstance(self._outer, _Exact):
-            pop_dispatch_mode()
+        super().__enter__()
         push_dispatch_mode(self._mode)
 
     def __exit__(self, *_: object) -> None:
         surroundings.guess = self._before
         if _top() is self._mode:
             pop_dispatch_mode()
-        if isinstance(self._outer, _Exact):
-            push_dispatch_mode(self._outer)
+        super().__exit__()
         if function_depth() > self._depth:
             modes.turn_off()  # It was turned on for a subclass.
 

@@ -1,6 +1,7 @@
 """The function mode, through which every torch call passes. Its first half is the fast path."""
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,10 +14,8 @@ from .frames import hide_own_frames
 from .kernels import cpu_lacks_kernel
 from .machine import state
 from .placement import ATOMS, PLAIN_TYPES, first_gpu, guessing, placement_of, settle, tensors_in
-from .plans import WITH_DEVICE, handler_for, plans
+from .plans import WITH_DEVICE, Plan, handler_for, plans
 from .torch_private import any_autocast, faking, no_function_override, subclasses_enabled, unseen
-
-_Tensor = torch.Tensor
 
 
 class Interceptor(TorchFunctionMode, modes.Ours):
@@ -27,57 +26,64 @@ class Interceptor(TorchFunctionMode, modes.Ours):
             plan = plans[func]
             if plan.blind:
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if not (plan.simple and state.fast_gpus) or kwargs or any_autocast():
+            target = _one_gpu(plan, args, None) if plan.simple else None
+            if kwargs and target:
+                placing = "device" in kwargs or "pin_memory" in kwargs
+                target = not placing and _one_gpu(plan, kwargs.values(), target)
+            if not target or (state.autocast_used and any_autocast()):
                 return _intercept(func, types, args, kwargs or {})
 
-            # Plain tensors, all on one GPU: run the call and tag what it made.
-            placement: Any = None
-            try:
-                for argument in args:
-                    if type(argument) in PLAIN_TYPES:
-                        tag = argument.untyped_storage()._placewise
-                        if placement is None:
-                            placement = tag.derived
-                            if plan.exact_dtypes and argument.dtype in plan.exact_dtypes:
-                                break
-                        elif tag.index != placement.index:
-                            break
-                    elif type(argument) not in ATOMS:
-                        break
-                else:
-                    if 0 <= placement.index < state.fast_gpus:
-                        tag = placement
-                        placement = _ONE_GPU
-            except (AttributeError, RuntimeError):  # No tensor, no tag or no storage.
-                pass
-            if placement is not _ONE_GPU:
-                return _intercept(func, types, args, {})
             state.operations += 1
             try:
-                result = func(*args)
+                result = func(*args, **kwargs) if kwargs else func(*args)
             except RuntimeError as error:
                 if not cpu_lacks_kernel(error):
                     raise
-                result = _FAILED
-            if result is _FAILED:
-                return run(func, args, {})
-            if type(result) is _Tensor:
+            else:
                 try:
-                    storage: Any = result.untyped_storage()
+                    storage = result.untyped_storage()
                     if storage._placewise is None:
-                        storage._placewise = tag
-                    return result
-                except RuntimeError:
-                    pass
-            settle(result, tag)
-            return result
+                        storage._placewise = target
+                except (AttributeError, RuntimeError):  # Not one dense tensor.
+                    settle(result, target)
+                return result
+            return run(func, args, kwargs or {})
         except BaseException as error:
             hide_own_frames(error)
             raise
 
 
-_ONE_GPU, _FAILED = object(), object()
 modes.use(Interceptor())
+
+
+def _one_gpu(plan: Plan, values: Iterable[Any], target: Any) -> Any:
+    """Where results go, if every tensor is plain and on one GPU that needs no care.
+
+    Otherwise `False`, or `None` if there has been no tensor so far.
+    """
+    for value in values:
+        kind = type(value)
+        if kind in PLAIN_TYPES:
+            try:
+                tag = value.untyped_storage()._placewise
+                if target is None:
+                    if not 0 <= tag.index < state.fast_gpus:
+                        return False
+                    if plan.exact_dtypes and value.dtype in plan.exact_dtypes:
+                        return False
+                    target = tag.derived
+                elif tag.index != target.index:
+                    return False
+            except (AttributeError, RuntimeError):  # It has no tag, or no storage.
+                return False
+        elif kind in ATOMS:
+            continue
+        elif kind is tuple or kind is list:
+            if (target := _one_gpu(plan, value, target)) is False:
+                return False
+        else:
+            return False
+    return target
 
 
 class _Deferral(threading.local):
@@ -103,7 +109,7 @@ def _intercept(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, A
 
 
 def _overrides_functions(kind: Any) -> bool:
-    return kind is not _Tensor and kind.__torch_function__ is not no_function_override
+    return kind is not torch.Tensor and kind.__torch_function__ is not no_function_override
 
 
 def _defer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -136,7 +136,7 @@ def make_up_for(error: Exception, name: str, call: Any, args: Any, kwargs: dict[
         return None
     if "from the 'CPU' backend" in str(error):
         overload = str(error).split("'")[1].removeprefix("aten::")
-        if rows().get(overload, ["cpu"])[0] not in ("cpu", "composite"):
+        if overload in rows() and rows()[overload].kind not in ("cpu", "composite", ""):
             raise not_simulated(f"aten::{overload}, which has a kernel for CUDA alone") from None
         return None
     tensors = tensors_in((*args, *kwargs.values()))

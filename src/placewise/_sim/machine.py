@@ -1,5 +1,6 @@
 """The simulated machine: which GPUs it shows, which is current, and whether CUDA has started."""
 
+import functools
 import numbers
 import os
 import threading
@@ -20,12 +21,13 @@ _Part = TypeVar("_Part")
 class _State:
     """What the hot path reads."""
 
-    __slots__ = ("fast_gpus", "machine", "operations")
+    __slots__ = ("autocast_used", "fast_gpus", "machine", "operations")
 
     def __init__(self) -> None:
         self.machine: Machine | None = None
         self.fast_gpus = 0  # GPUs below this index are present, started and not watched.
         self.operations = 0
+        self.autocast_used = False  # Until it is, the fast path need not ask torch.
 
     def refresh(self) -> None:
         machine = self.machine
@@ -139,11 +141,18 @@ def current() -> Machine:
 
 def as_device(device: Any) -> torch.device:
     """`torch.device(device)`, where a bare index means CUDA."""
-    if isinstance(device, torch.device):
+    if type(device) is torch.device:
         return device
+    if type(device) is str:
+        return _parsed(device)
     if isinstance(device, numbers.Integral) and not isinstance(device, bool):
         return torch.device("cuda", int(device))
     return torch.device(device)
+
+
+@functools.lru_cache(maxsize=256)
+def _parsed(name: str) -> torch.device:
+    return torch.device(name)
 
 
 def uuid_of(physical: int) -> str:

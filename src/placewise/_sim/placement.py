@@ -23,9 +23,10 @@ from .machine import HOST, state
 from .torch_private import C, no_dispatch_override, undispatched, unseen, unwrapped
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
-# Arguments that cannot hold a tensor.
+# Arguments that lend no device. A tensor in a slice is read as a number.
 ATOMS = frozenset(
-    {int, float, bool, str, type(None), type(...), torch.dtype, torch.Size, torch.memory_format}
+    {int, float, bool, str, slice, type(None), type(...)}
+    | {torch.dtype, torch.Size, torch.memory_format}
 )
 _SEQUENCES = (tuple, list)
 

@@ -10,7 +10,7 @@ import torch
 from .kernels import HEAVY_FUNCTIONS
 from .rules import functions, kernels
 from .rules.general import TAKE_CPU_SCALAR
-from .rules.table import draws_random_numbers, is_extension
+from .rules.table import draws_random_numbers, is_extension, quantized_on_cpu_only
 from .rules.verdict import Refusal, registry
 from .torch_private import OPERATOR_TYPES
 
@@ -86,6 +86,8 @@ def _plan(function: Any) -> Plan:
     stem = key if key.endswith("__") else key.removesuffix("_")
     heavy = stem in HEAVY_FUNCTIONS
     dtypes = kernels.SUSPECT_DTYPES.get(stem, frozenset()) | (kernels.HALVES if heavy else set())
+    if key in quantized_on_cpu_only():
+        dtypes |= kernels.QUANTIZED
     exact = is_operator or in_python or key in kernels.CPU_ONLY_FUNCTIONS
     nondeterministic = stem in kernels.MAYBE_NONDETERMINISTIC
     random = not exact and key.isidentifier() and draws_random_numbers(key)

@@ -49,7 +49,7 @@ def real_message(operator, left):
     try:
         operator.redispatch(CUDA, *args, **kwargs)
     except Exception as error:
-        return str(error).partition("\n")[0].replace("meta", "cuda:0")
+        return str(error).partition("\n")[0].replace(" on meta", " on cuda:0")
     return ""
 
 
@@ -69,9 +69,10 @@ def cases():
     for overload, (kind, *_) in rows().items():
         packet, _, name = overload.partition(".")
         operator = getattr(getattr(torch.ops.aten, packet, None), name or "default", None)
-        if operator is not None and kind not in ("cpu", "composite"):
-            if len(signature_of(operator).checked) > 1:
-                yield kind, operator, signature_of(operator).checked
+        if operator is None or kind in ("cpu", "composite"):
+            continue
+        if len(names := signature_of(operator).checked) > 1:
+            yield kind, operator, names
 
 
 def main():

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..names import scalar_type_name
+from ..names import legacy_type_name, scalar_type_name
 from .general import same_device
 from .verdict import Operand, Refusal, operand_of, operands_of, registry
 
@@ -76,6 +76,19 @@ def _tensor_split(input: Any, tensor_indices_or_sections: Any = None, *_: Any, *
             fix="pass the split points on the CPU",
         )
     return None
+
+
+@_rule(*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
+def _convolution(input: Any, weight: Any, bias: Any = None, *_: Any, **__: Any) -> Refusal | None:
+    """Convolution.cpp compares type names for cuDNN, after a check of the bias that all share."""
+    if input.dtype == weight.dtype or (bias is not None and bias.dtype != input.dtype):
+        return None
+    operands = [o for o in (_on_gpu("input", input), _on_gpu("weight", weight)) if o]
+    if len(operands) < 2 or torch.is_autocast_enabled("cuda"):
+        return None
+    given, wanted = (legacy_type_name(operand.tensor, on_gpu=True) for operand in operands)
+    message = f"Input type ({given}) and weight type ({wanted}) should be the same"
+    return Refusal(message, operands, misplaced=False)
 
 
 @_rule("take_along_dim")

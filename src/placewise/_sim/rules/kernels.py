@@ -13,6 +13,7 @@ from .verdict import Call, Refusal
 
 INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
 HALVES = frozenset({torch.float16, torch.bfloat16})
+QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32})
 _BOOL = frozenset({torch.bool})
 
 # By aten operator: the kernel's name in CUDA's message, and the dtypes that only the CPU has.
@@ -93,6 +94,7 @@ def missing_kernel(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
     signature = call.signature
     if signature.namespace == "aten":
         absent = signature.kind == "cpu" and not signature.name.startswith(_PICKED_FOR_CPU)
+        absent = absent or (signature.quantized_cpu and tensors[0].is_quantized)
     else:
         # The kernels that CUDA has there want quantized tensors, except for embeddings.
         served = any(t.is_quantized for t in tensors) or signature.name.startswith("embedding")

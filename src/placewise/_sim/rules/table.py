@@ -1,6 +1,7 @@
 """What is known of each operator ahead of any call: its schema, and its row of `operators.tsv`.
 
-The kinds of row:
+A row is an aten overload, its kind, the name of its generated wrapper if the kind is `same`, and
+`quantized_cpu` if only the CPU can run it on quantized tensors. The kinds:
 
 - `same`: a generated wrapper wants all tensors on one device.
 - `iterator`: TensorIterator compares the devices.
@@ -41,6 +42,7 @@ class Signature(NamedTuple):
     stem: str  # add
     kind: str
     wrapper: str
+    quantized_cpu: bool
     positions: dict[str, int]
     defaults: dict[str, Any]
     checked: tuple[str, ...]  # `out` arguments, then positional tensors
@@ -51,11 +53,23 @@ class Signature(NamedTuple):
     extension: bool
 
 
+class Row(NamedTuple):
+    kind: str = ""
+    wrapper: str = ""
+    quantized_cpu: str = ""
+
+
 @functools.cache
-def rows() -> dict[str, list[str]]:
+def rows() -> dict[str, Row]:
     lines = Path(__file__).with_name("operators.tsv").read_text().splitlines()
     cells = (line.split("\t") for line in lines if not line.startswith("#"))
-    return {row[0]: row[1:] for row in cells}
+    return {row[0]: Row(*row[1:]) for row in cells}
+
+
+@functools.cache
+def quantized_on_cpu_only() -> frozenset[str]:
+    """The names of the operators that have such a row."""
+    return frozenset(name.partition(".")[0] for name, row in rows().items() if row.quantized_cpu)
 
 
 @functools.cache
@@ -63,7 +77,7 @@ def signature_of(operator: Operator) -> Signature:
     schema = operator._schema
     namespace, _, name = schema.name.partition("::")
     overload = f"{name}.{schema.overload_name}".rstrip(".")
-    row = rows().get(overload, []) if namespace == "aten" else []
+    row = rows().get(overload, Row()) if namespace == "aten" else Row()
     positional = [a for a in schema.arguments if not a.kwarg_only]
     outs = [a.name for a in schema.arguments if a.is_out]
     composite = next((key for key in _COMPOSITE_KEYS if has_kernel(operator, key)), "")
@@ -73,14 +87,15 @@ def signature_of(operator: Operator) -> Signature:
         name,
         overload,
         stem=name if name.endswith("__") else name.removesuffix("_"),
-        kind=row[0] if row else "",
-        wrapper=row[1] if row[1:] else "",
+        kind=row.kind,
+        wrapper=row.wrapper,
+        quantized_cpu=bool(row.quantized_cpu),
         positions={a.name: position for position, a in enumerate(positional)},
         defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
         checked=(*outs, *(a.name for a in positional if "Tensor" in str(a.type))),
         outputs=tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write),
         composite=composite,
-        implicit=row[:1] == ["composite"] and composite == _COMPOSITE_KEYS[0],
+        implicit=row.kind == "composite" and composite == _COMPOSITE_KEYS[0],
         extension=is_extension(namespace),
         random=torch.Tag.nondeterministic_seeded in operator.tags,
     )

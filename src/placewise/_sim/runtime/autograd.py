@@ -1,9 +1,7 @@
 """Backward. It runs in C++, so gradients get their devices where they come back to Python."""
 
-import functools
 import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -235,17 +233,11 @@ def _unpack(hook: Any, packed: Any) -> Any:
         return hook(packed)
 
 
-@functools.cache
-def _callers() -> dict[Any, str]:
-    """The functions that call torch for the program, and where each keeps the call's placement."""
-    return {
-        intercept.Interceptor.__torch_function__.__code__: "tag",
-        calls._call.__code__: "target",
-    }
+# The functions that call torch for the program. Each keeps the call's placement in `target`.
+_CALLERS = (intercept.Interceptor.__torch_function__.__code__, calls._call.__code__)
 
 
 def _running_call() -> Placement | None:
     """Read from the caller's frame, so that the fast path pays nothing for it."""
-    frame: FrameType = sys._getframe(3)  # above `_pack` and its stand-in
-    name = _callers().get(frame.f_code)
-    return frame.f_locals.get(name) if name else None
+    frame = sys._getframe(3)  # above `_pack` and its stand-in
+    return (frame.f_locals.get("target") or None) if frame.f_code in _CALLERS else None

@@ -1,5 +1,6 @@
 """TorchScript and `torch.compile` run, uncompiled where need be. What needs a real GPU says so."""
 
+import logging
 import sys
 from typing import Any
 
@@ -17,6 +18,9 @@ def install(patches: Patches) -> None:
     patches.wrap(C.ScriptFunction, "__call__", _call_function)
     patches.wrap(C.ScriptMethod, "__call__", _call_compiled)
     patches.wrap(torch.jit, "load", _load)
+    # A CUDA build is expected to have Triton, and this logger says so when it is first imported.
+    logger = logging.getLogger("torch.utils.flop_counter")
+    patches.set(logger, "filters", [*logger.filters, lambda it: "triton not" not in str(it.msg)])
     for module, patch in {
         "torch._dynamo": _run_eagerly,
         "torch.export": _refuse_export,

@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 
-from ..machine import as_device, current
+from ..calls import run
+from ..machine import HOST, as_device, current
 from ..patches import Patches
+from ..placement import placement_of
+from ..plans import handles
 from ..random_streams import GpuGenerator, default_generators
 from ..torch_private import C
 from .classes import class_stand_in
@@ -35,6 +38,15 @@ def _generator(device: Any = "cpu") -> Any:
 
 
 _GENERATOR = class_stand_in(_HostGenerator, _generator)
+
+
+@handles("_fused_dropout")
+def _fused_dropout(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """CUDA's older dropout kernel, which takes the probability of keeping."""
+    if kwargs or len(args) != 2 or placement_of(args[0]).index == HOST:
+        return run(func, args, kwargs)
+    result, mask = run(torch.native_dropout, (args[0], 1 - args[1], True), {})
+    return result, mask.view(torch.uint8)
 
 
 def install(patches: Patches) -> None:

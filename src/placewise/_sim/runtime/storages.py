@@ -1,5 +1,6 @@
 """Storages on a GPU. With these, torch's own code saves, loads, pickles and deep-copies."""
 
+import functools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,6 +34,8 @@ def install(patches: Patches) -> None:
     patches.wrap(storage, "resize_", _resize)
     patches.wrap(storage, "copy_", _copy)
     patches.wrap(storage, "is_shared", lambda real, it: index_of(it) != HOST or real(it))
+    for way in ("filename", "fd"):
+        patches.wrap(storage, f"_share_{way}_cpu_", functools.partial(_share, way))
 
 
 def index_of(storage: Any) -> int:
@@ -70,6 +73,12 @@ def _new(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     state.operations += 1
     place_storage(storage, Placement(index, How.MADE, user_site()))
     return storage
+
+
+def _share(way: str, original: Any, storage: Any, *args: Any) -> Any:
+    if index_of(storage) != HOST:
+        raise RuntimeError(f"_share_{way}_: only available on CPU")
+    return original(storage, *args)
 
 
 def _resize(original: Any, storage: Any, size: int) -> Any:

@@ -26,6 +26,7 @@ from ..torch_private import C, unseen
 from ..watcher import Copy
 
 _to = C.TensorBase.to
+_DEVICE_TYPES = (torch.device, str, numbers.Integral)
 
 
 def move(tensor: torch.Tensor, device: torch.device, **options: Any) -> torch.Tensor:
@@ -100,9 +101,9 @@ def _handle_to(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         first = rest.pop(0)
     else:
         first = options.pop("tensor" if "tensor" in options else "device", None)
-    if isinstance(first, torch.Tensor):
+    if issubclass(type(first), torch.Tensor):
         first, rest = first.device, [first.dtype, *rest]
-    if not isinstance(first, torch.device | str | numbers.Integral) or isinstance(first, bool):
+    if not isinstance(first, _DEVICE_TYPES) or isinstance(first, bool):
         return run(func, args, kwargs)
     if len(rest) > 3 or "device" in options:
         return func(tensor, "cpu", *rest, **options)  # for torch's own complaint
