@@ -1,0 +1,131 @@
+"""A report as one HTML page, with no script and nothing to fetch."""
+
+import html
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from . import wording
+from .chart import chart_of
+from .entries import STALE_READ, Entry, Error, Memory, Report
+from .wording import counted, size
+
+_OPEN_ROWS = 8
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+
+# An entry, the amount that its bar shows, its figure and its remark.
+_Row = tuple[Entry, int, str, str]
+
+
+def page_of(report: Report) -> str:
+    style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
+    machine = counted(len(report.peak_memory), f"simulated {report.model} GPU")
+    processes = f", used by {report.processes} processes" if report.processes > 1 else ""
+    parts = [
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f"<title>placewise report</title><style>\n{style}</style></head><body>",
+        f"<h1>placewise report</h1><p class=aside>{_text(machine)}{processes}. "
+        "Everything was computed on the CPU.</p>",
+        *_totals(report),
+        *_errors(report.errors),
+        *_waits(report),
+        *_transfers(report),
+        *_memory(report.memory),
+        "</body></html>\n",
+    ]
+    return "\n".join(parts)
+
+
+def _text(text: str) -> str:
+    """Every string that comes from the program passes through here."""
+    return html.escape("\n".join(map(wording.inert, text.split("\n"))))
+
+
+def _totals(report: Report) -> Iterator[str]:
+    yield "<nav>"
+    for section, figure, label in [
+        ("errors", f"{len(report.errors):,}", "errors"),
+        ("waits", f"{sum(entry.count for entry in report.waits):,}", "waits for a GPU"),
+        ("transfers", size(sum(entry.bytes for entry in report.transfers)), "transferred"),
+        ("memory", size(max(report.peak_memory)), "estimated peak"),
+    ]:
+        alarm = " class=alarm" if section == "errors" and report.errors else ""
+        label = "error" if alarm and len(report.errors) == 1 else label
+        yield f'<a href="#{section}"{alarm}><b>{figure}</b>{label}</a>'
+    yield "</nav>"
+
+
+def _errors(errors: list[Error]) -> Iterator[str]:
+    yield "<h2 id=errors>Errors</h2>"
+    if not errors:
+        yield "<p class=aside>None.</p>"
+    for error in errors:
+        explanation = "\n".join(line.removeprefix("  ") for line in error.explanation.split("\n"))
+        yield (
+            f"<article{' class=stale' * (error.kind == STALE_READ)}><h3>{_place(error)}"
+            f"<span class=aside>{_text(wording.frequency(error))}</span></h3>"
+            f"<code>{_text(error.source)}</code>"
+            f"<p><b>{_text(error.type)}:</b> {_text(error.message)}</p>"
+            f"<pre>{_text(explanation)}</pre>"
+        )
+        if len(error.stack) > 1:
+            calls = _text("\n".join(error.stack))
+            yield f"<details><summary>Calls that led here</summary><pre>{calls}</pre></details>"
+        yield "</article>"
+
+
+def _waits(report: Report) -> Iterator[str]:
+    yield "<h2 id=waits>Waits</h2>"
+    rows = [(e, e.count, f"{e.count:,}", ", ".join(e.reasons)) for e in report.waits]
+    yield from _ranking(("Waits", "Why"), rows)
+
+
+def _transfers(report: Report) -> Iterator[str]:
+    yield "<h2 id=transfers>Transfers</h2>"
+    rows = []
+    for entry in report.transfers:
+        way = "to a GPU" if entry.bytes_to_gpu else "to the CPU"
+        way = "both ways" if entry.bytes_to_gpu and entry.bytes_to_cpu else way
+        rows.append((entry, entry.bytes, size(entry.bytes), f"{entry.count:,} {way}"))
+    yield from _ranking(("Bytes", "Copies"), rows)
+
+
+def _memory(gpus: list[Memory]) -> Iterator[str]:
+    yield f"<h2 id=memory>Memory</h2><p class=aside>{wording.ESTIMATE if gpus else 'None.'}</p>"
+    for memory in gpus:
+        yield (
+            f"<h3>{_text(wording.gpu_name(memory))}"
+            f"<span class=aside>peak of {wording.peak_summary(memory)}</span></h3>"
+            f"{chart_of(memory)}<p class=legend><i class=allocated></i>allocated"
+            "<i class=reserved></i>reserved</p>"
+        )
+        rows = [(e, e.bytes, size(e.bytes), f"{e.count:,}") for e in memory.at_peak]
+        yield from _ranking(("At the peak", "Tensors"), rows)
+
+
+def _ranking(titles: tuple[str, str], rows: Sequence[_Row]) -> Iterator[str]:
+    if not rows:
+        yield "<p class=aside>None.</p>"
+        return
+    most = max(row[1] for row in rows)
+    heads = "".join(f"<th>{title}</th>" for title in (*titles, "Line", "Source"))
+    yield f"<table><tr>{heads}</tr>{_cells(rows[:_OPEN_ROWS], most)}</table>"
+    if rest := rows[_OPEN_ROWS:]:
+        yield (
+            f"<details><summary>{counted(len(rest), 'more line')}</summary>"
+            f"<table>{_cells(rest, most)}</table></details>"
+        )
+
+
+def _cells(rows: Sequence[_Row], most: int) -> str:
+    return "".join(
+        f'<tr><td class=bar style="--share:{amount / most:.1%}">{figure}</td>'
+        f"<td>{_text(remark)}</td><td>{_place(entry)}</td>"
+        f"<td><code>{_text(entry.source)}</code></td></tr>\n"
+        for entry, amount, figure, remark in rows
+    )
+
+
+def _place(entry: Entry) -> str:
+    return f'<span title="{_text(entry.file)}">{_text(wording.place(entry))}</span>'

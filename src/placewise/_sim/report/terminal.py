@@ -1,0 +1,67 @@
+"""A report as a short table."""
+
+from collections.abc import Iterator, Sequence
+
+from . import wording
+from .entries import Entry, Error, Report
+from .wording import counted, inert, size
+
+_MOST_ROWS = 5
+_WIDEST_SOURCE = 60
+
+
+def lines_of(report: Report) -> list[str]:
+    """Every error, and the top of each ranking."""
+    lines = error_lines(report.errors)
+    if report.recorded:
+        lines += [*_waits(report), *_transfers(report), *_memory(report)]
+    return lines
+
+
+def error_lines(errors: list[Error]) -> list[str]:
+    lines = [f"placewise: {wording.headline(errors)}"] if errors else []
+    for number, error in enumerate(errors, 1):
+        lines.append(f"  {number}. {wording.quoted(error)}  ({wording.frequency(error)})")
+        details = f"{error.type}: {error.message}\n{error.explanation}".rstrip().split("\n")
+        lines += (f"     {inert(line)}" for line in details)
+    return lines
+
+
+def _waits(report: Report) -> Iterator[str]:
+    yield f"placewise: {counted(sum(entry.count for entry in report.waits), 'wait')} for a GPU"
+    yield from table([(e, f"{e.count:,}", ", ".join(e.reasons)) for e in report.waits])
+
+
+def _transfers(report: Report) -> Iterator[str]:
+    entries = report.transfers
+    yield (
+        f"placewise: {counted(sum(entry.count for entry in entries), 'transfer')}, "
+        f"{size(sum(entry.bytes_to_gpu for entry in entries))} to a GPU and "
+        f"{size(sum(entry.bytes_to_cpu for entry in entries))} to the CPU"
+    )
+    yield from table([(e, size(e.bytes), counted(e.count, "transfer")) for e in entries])
+
+
+def _memory(report: Report) -> Iterator[str]:
+    fullest = max(report.memory, key=lambda memory: memory.peak_allocated, default=None)
+    for memory in report.memory:
+        name = wording.gpu_name(memory)
+        yield f"placewise: estimated peak of {name}: {wording.peak_summary(memory)}"
+        if memory is fullest:  # Ranks are usually alike.
+            yield from table(
+                [(e, size(e.bytes), counted(e.count, "tensor")) for e in memory.at_peak]
+            )
+
+
+def table(rows: Sequence[tuple[Entry, str, str]], most: int = _MOST_ROWS) -> Iterator[str]:
+    """The first rows, each with its figure, its remark, its place and its source line."""
+    cells = [(figure, inert(remark), wording.place(entry)) for entry, figure, remark in rows[:most]]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for (figure, remark, place), (entry, *_) in zip(cells, rows, strict=False):
+        source = inert(entry.source)
+        if len(source) > _WIDEST_SOURCE:
+            source = f"{source[: _WIDEST_SOURCE - 3]}..."
+        line = f"  {figure:>{widths[0]}}  {remark:<{widths[1]}}  {place:<{widths[2]}}  {source}"
+        yield line.rstrip()
+    if len(rows) > most:
+        yield f"  and {counted(len(rows) - most, 'more line')}"

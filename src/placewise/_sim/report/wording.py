@@ -1,0 +1,71 @@
+"""Words and numbers that the terminal, the page and exceptions share."""
+
+import os
+
+from .entries import COLLECTED, RAISED, Entry, Error, Memory
+
+ESTIMATE = (
+    "Memory is an estimate: the CUDA context and kernels' workspaces are not counted, and CUDA's "
+    "kernels may save other tensors than the CPU's."
+)
+
+
+def size(count: int) -> str:
+    """`format_size` in c10/core/CachingDeviceAllocator.h."""
+    if count <= 1024:
+        return f"{count} bytes"
+    power = 1 if count <= 1 << 20 else 2 if count <= 1 << 30 else 3
+    return f"{count / 1024**power:.2f} {' KMG'[power]}iB"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def inert(text: str) -> str:
+    """One line of `text`, its control characters spelled out so that nothing obeys them."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def place(entry: Entry) -> str:
+    """`file:line`, short where the file is under the working folder or in a package."""
+    file = entry.file.rpartition(f"-packages{os.sep}")[2]
+    try:
+        file = file.removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:  # The program has deleted its working folder.
+        file = entry.file
+    return f"{inert(file)}:{entry.line}"
+
+
+def quoted(entry: Entry) -> str:
+    """`file:line: source`."""
+    return f"{place(entry)}: {inert(entry.source)}" if entry.source else place(entry)
+
+
+def frequency(error: Error) -> str:
+    """How often an error came, and to whom."""
+    text = "once" if error.count == 1 else f"{error.count:,} times"
+    if error.ranks:
+        text += f", on rank{'s' * (len(error.ranks) > 1)} {', '.join(map(str, error.ranks))}"
+    return f"raised {text}" if error.kind == RAISED else text
+
+
+def headline(errors: list[Error]) -> str:
+    """`2 placement errors and 1 stale read`."""
+    placements = sum(error.kind in (COLLECTED, RAISED) for error in errors)
+    parts = ((placements, "placement error"), (len(errors) - placements, "stale read"))
+    return " and ".join(counted(number, noun) for number, noun in parts if number)
+
+
+def gpu_name(memory: Memory) -> str:
+    return f"cuda:{memory.gpu}" + ("" if memory.rank is None else f" (rank {memory.rank})")
+
+
+def peak_summary(memory: Memory) -> str:
+    text = (
+        f"{size(memory.peak_allocated)} allocated and {size(memory.peak_reserved)} reserved, "
+        f"of {size(memory.capacity)}"
+    )
+    if memory.out_of_memory:
+        text += f"; out of memory {counted(memory.out_of_memory, 'time')}"
+    return text
