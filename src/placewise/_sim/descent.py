@@ -29,10 +29,9 @@ _patches: list[Patches] = []
 def _has_torch_function(values: Any) -> bool:
     if state.machine is None or function_depth() != 1 or not modes.is_on():
         return bool(C._has_torch_function(values))
-    for value in values:
-        if type(value) not in _NEVER_OVERRIDE:
-            return subclasses_enabled() and function_modes_enabled() and _any_override(values)
-    return False
+    if _NEVER_OVERRIDE.issuperset(map(type, values)):
+        return False
+    return subclasses_enabled() and function_modes_enabled() and _any_override(values)
 
 
 def _any_override(values: Any) -> bool:

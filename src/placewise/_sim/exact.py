@@ -17,6 +17,7 @@ from .torch_private import (
     C,
     dispatch_depth,
     dispatch_mode_at,
+    faking,
     function_depth,
     pop_dispatch_mode,
     push_dispatch_mode,
@@ -33,6 +34,8 @@ class _Exact(TorchDispatchMode, modes.Ours):
 
     def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if faking():  # DTensor works out shapes this way. That mode always sits below ours.
+            return op(*args, **kwargs)
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         if types and any(map(is_wrapper, tensors)):
             # The subclass goes first. We see what it calls, in Python and in the dispatcher.

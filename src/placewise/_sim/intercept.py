@@ -4,7 +4,6 @@ import threading
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch.overrides import TorchFunctionMode
 
 from . import modes
@@ -96,8 +95,10 @@ _deferral = _Deferral()
 def _intercept(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if state.machine is None or faking():  # A thread may outlive its simulation.
         return func(*args, **kwargs)
-    if types and subclasses_enabled() and any(map(_overrides_functions, types)):
-        return _defer(func, args, kwargs)
+    for kind in types:
+        overrides = kind not in PLAIN_TYPES and kind.__torch_function__ is not no_function_override
+        if overrides and subclasses_enabled():
+            return _defer(func, args, kwargs)
     plan = plans[func]
     if plan.handler:
         return plan.handler(func, args, kwargs)
@@ -106,10 +107,6 @@ def _intercept(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if kwargs and (kwargs.get("device") is not None or kwargs.get("pin_memory")):
         return handler_for(WITH_DEVICE)(func, args, kwargs)
     return run(func, args, kwargs)
-
-
-def _overrides_functions(kind: Any) -> bool:
-    return kind is not torch.Tensor and kind.__torch_function__ is not no_function_override
 
 
 def _defer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -29,6 +29,8 @@ ATOMS = frozenset(
     | {torch.dtype, torch.Size, torch.memory_format}
 )
 _SEQUENCES = (tuple, list)
+_CPU = torch.device("cpu")
+real_device = C.StorageBase.device.__get__
 
 
 class How(enum.Enum):
@@ -171,7 +173,7 @@ def placement_of(tensor: torch.Tensor) -> Placement:
 
 def place_storage(storage: Any, placement: Placement) -> None:
     if isinstance(storage, torch.UntypedStorage):
-        if placement.index != HOST and C.StorageBase.device.__get__(storage).type != "cpu":
+        if placement.index != HOST and real_device(storage) != _CPU:
             placement = Placement(HOST, How.UNKNOWN)  # such as a meta or fake tensor's
         storage._placewise = placement  # type: ignore[attr-defined]
         for watcher in state.machine.watchers if state.machine else ():
@@ -193,17 +195,21 @@ def place(tensor: torch.Tensor, placement: Placement) -> None:
 
 def settle(result: Any, placement: Placement) -> None:
     """Tag what a call made. Views and operands keep their tag, unless it is a guess at this."""
-    if isinstance(result, torch.Tensor):
-        if type(result) not in PLAIN_TYPES and (parts := parts_of(result)):
+    kind = type(result)
+    if kind not in PLAIN_TYPES:
+        if issubclass(kind, _SEQUENCES):
+            for item in result:
+                settle(item, placement)
+            return
+        if not issubclass(kind, torch.Tensor):
+            return
+        if parts := parts_of(result):
             settle(parts, placement)
             return
-        home = home_of(result)
-        tag = home._placewise
-        if tag is None or (tag.guessed and not placement.guessed and tag.root is placement.origin):
-            place_storage(home, placement)
-    elif isinstance(result, tuple | list):
-        for item in result:
-            settle(item, placement)
+    home = home_of(result)
+    tag = home._placewise
+    if tag is None or (tag.guessed and not placement.guessed and tag.root is placement.origin):
+        place_storage(home, placement)
 
 
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:

@@ -111,9 +111,8 @@ def _plan(function: Any) -> Plan:
 class _Plans(dict[Any, Plan]):
     def __missing__(self, function: Any) -> Plan:
         plan = _plan(function)
-        if not (
-            plan.in_python and getattr(function, "__closure__", None)
-        ):  # A program may make those without end.
+        # A program may make local functions without end.
+        if "<locals>" not in getattr(function, "__qualname__", ""):
             self[function] = plan
         return plan
 

@@ -34,7 +34,7 @@ def pop_dispatch_mode() -> Any:
 
 def faking() -> bool:
     """Whether a `FakeTensorMode` is active. It has its own way to name CUDA devices."""
-    return C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None
+    return bool(dispatch_depth()) and C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None
 
 
 def has_kernel(operator: Operator, key: str) -> bool:

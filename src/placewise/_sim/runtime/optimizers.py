@@ -22,9 +22,8 @@ def _group(original: Any, lists: list[list[Any]], with_indices: bool) -> dict[An
     with unseen():
         for (device, dtype), (rows, positions) in original(lists, True).items():
             by_gpu: dict[int, list[int]] = {}
-            for column in range(len(positions)):
-                index = _index_of([row[column] for row in rows if row])
-                by_gpu.setdefault(index, []).append(column)
+            for column, tensors in enumerate(zip(*filter(None, rows), strict=True)):
+                by_gpu.setdefault(_index_of(tensors), []).append(column)
             for index, columns in by_gpu.items():
                 groups[device if index == HOST else device_at(index), dtype] = (
                     [[row[column] for column in columns] if row else [] for row in rows],
@@ -33,7 +32,7 @@ def _group(original: Any, lists: list[list[Any]], with_indices: bool) -> dict[An
     return groups
 
 
-def _index_of(tensors: list[Any]) -> int:
+def _index_of(tensors: tuple[Any, ...]) -> int:
     """The device of the first. The others share it, but for floats on the CPU such as `step`."""
     index = placement_of(tensors[0]).index
     for tensor in tensors[1:]:

@@ -11,11 +11,8 @@ import torch
 from ..frames import user_site
 from ..machine import HOST, current, state
 from ..patches import Patches, wrapping
-from ..placement import How, Placement, place_storage
-from ..torch_private import C
+from ..placement import How, Placement, place_storage, real_device
 from ..watcher import Copy
-
-_real_device = C.StorageBase.device.__get__
 
 
 class _Disguise(threading.local):
@@ -54,7 +51,7 @@ def as_host_memory() -> Iterator[None]:
 
 
 def _device(storage: Any) -> Any:
-    return _real_device(storage) if index_of(storage) == HOST else storage._placewise.device
+    return real_device(storage) if index_of(storage) == HOST else storage._placewise.device
 
 
 def _announce(size: int, index: int) -> None:
