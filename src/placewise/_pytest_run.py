@@ -7,11 +7,14 @@ from importlib import import_module
 
 import pytest
 
-from ._sim import summary
-from ._sim.causes import not_simulated_behind
+from ._pytest_keep_going import KeepGoing
 from ._sim.options import Options
-from ._sim.outcome import Outcome
-from ._sim.run import Run
+from ._sim.processes import summary
+from ._sim.processes.causes import not_simulated_behind
+from ._sim.processes.ending import publish
+from ._sim.processes.outcome import Outcome
+from ._sim.processes.run import Run
+from ._sim.report.entries import STALE_READ
 
 _USED_GPU = "placewise_used_gpu"  # xdist carries a report's attributes to the controller.
 
@@ -19,14 +22,20 @@ _USED_GPU = "placewise_used_gpu"  # xdist carries a report's attributes to the c
 class SimulatedRun:
     """`announce` is false under a simulation that was started, and is summed up, elsewhere."""
 
-    def __init__(self, config: pytest.Config, options: Options, *, announce: bool) -> None:
+    def __init__(
+        self, config: pytest.Config, options: Options, files: list[str], *, announce: bool
+    ) -> None:
         self._run = Run(options)
+        self._files = files
+        self._report_lines: list[str] = []
         self._announce = announce
         self._seen = Outcome()
         self._tests_on_gpu: set[str] = set()
         self._ran_tests = False
         config.add_cleanup(self._run.stop)
         config.add_cleanup(self._run.hand_in)
+        if options.keep_going:
+            config.pluginmanager.register(KeepGoing(self._run))
 
     def pytest_report_header(self) -> list[str]:
         return [summary.first_line(self._run.options)] if self._announce else []
@@ -88,10 +97,17 @@ class SimulatedRun:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(session.config, "workerinput"):
             self._run.hand_in()  # Before the xdist controller hears that this worker is done.
+        elif self._files:
+            # Each placement error has been shown with its test.
+            self._report_lines, failed = publish(self._run.report(), self._files, [STALE_READ])
+            if failed and not session.exitstatus:
+                session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self, config: pytest.Config) -> None:
         terminal = config.pluginmanager.get_plugin("terminalreporter")
+        if terminal and self._report_lines:
+            terminal.write_line("\n".join(self._report_lines))
         outcome = self._run.outcome()
         worth_saying = self._announce and (self._ran_tests or outcome.not_simulated)
         if terminal and worth_saying and not hasattr(config, "workerinput"):

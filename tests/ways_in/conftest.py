@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from placewise._sim.children import unsimulated_environment
+from placewise._sim.processes.children import unsimulated_environment
 
 
 @pytest.fixture

@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import placewise
-from placewise._sim import channel, children
 from placewise._sim.options import Options
-from placewise._sim.outcome import Outcome
+from placewise._sim.processes import channel, children
+from placewise._sim.processes.outcome import Outcome
 
 
 @pytest.fixture

@@ -5,13 +5,15 @@ So everything that a program can see of how it was started is Python's own doing
 
 import argparse
 import functools
+import json
 import os
 import signal
 import subprocess
 import sys
 
-from .._sim import children, summary
 from .._sim.options import MODELS, Options
+from .._sim.processes import children, summary
+from .._sim.report import destination
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -27,6 +29,18 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
         "--model", default="A100", metavar="M", help=f"{', '.join(MODELS)} (default: A100)"
     )
     parser.add_argument("--memory", metavar="SIZE", help="each GPU's memory, such as 16GiB")
+    parser.add_argument(
+        "--keep-going",
+        action="store_true",
+        help="go on after a misplaced tensor, list each mistake at the end, and then fail",
+    )
+    parser.add_argument(
+        "--report",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="record transfers, waits and memory, and write a .json or .html file (repeatable)",
+    )
     rest = argparse.REMAINDER
     parser.add_argument("-m", dest="module", nargs=rest, help="run a module, as `python -m`")
     parser.add_argument("-c", dest="code", nargs=rest, help="run a string, as `python -c`")
@@ -36,14 +50,18 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     try:
-        options = Options.checked(arguments.gpus, arguments.model, arguments.memory)
+        files = [destination.checked(file) for file in arguments.report]
+        options = Options.checked(
+            arguments.gpus, arguments.model, arguments.memory, arguments.keep_going, bool(files)
+        )
     except ValueError as error:
         parser.error(str(error))
     command = [sys.executable, *_interpreter_flags(), *_program(parser, arguments)]
     print(summary.first_line(options), file=sys.stderr, flush=True)
     if os.name != "posix":
-        return _run_as_child(command, options)
+        return _run_as_child(command, options, files)
     variables = {**children.variables(options), children.PROGRAM_PID: str(os.getpid())}
+    variables[children.REPORT_FILES] = json.dumps(files)
     os.execve(sys.executable, command, {**os.environ, **variables})
 
 
@@ -79,17 +97,19 @@ def _interpreter_flags() -> list[str]:
     return [flag for flag in flags if flag not in ("-E", "-I", "-S")] + unbuffered
 
 
-def _run_as_child(command: list[str], options: Options) -> int:
+def _run_as_child(command: list[str], options: Options, files: list[str]) -> int:
     """For Windows, where `exec` would hand the prompt back while the program still runs."""
-    from .._sim.run import Run
+    from .._sim.processes.program import conclude
+    from .._sim.processes.run import Run
 
     run = Run(options)
     # The console sends Ctrl-C to the program too, which decides what becomes of it.
     handler = signal.signal(signal.SIGINT, lambda number, frame: None)
     try:
-        return subprocess.call(command)
+        status = subprocess.call(command)
     finally:
         signal.signal(signal.SIGINT, handler)
-        run.hand_in()
-        print(*summary.closing_lines(run.outcome()), sep="\n", file=sys.stderr)
+        lines, failed = conclude(run, files)
+        print(*lines, sep="\n", file=sys.stderr)
         run.stop()
+    return status or int(failed)

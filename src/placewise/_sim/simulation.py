@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -10,14 +11,18 @@ from typing import Any, Self, TypeVar, cast
 
 import torch
 
-from . import children, modes, runtime
+from . import modes, runtime
 from .errors import NotSimulatedError
 from .exact import clear_dispatch_stack
 from .machine import Machine, state
 from .options import Options
 from .patches import Patches
+from .processes import channel, children
+from .processes.exits import after_exit_handlers
+from .processes.gathering import Gathering
 from .report import composites  # noqa: F401 (It registers handlers.)
-from .report.entries import COLLECTED, Report
+from .report.entries import COLLECTED, Error, Report
+from .report.merging import merged
 from .report.mistakes import as_exception_group
 from .report.recorder import Recorder
 from .report.terminal import error_lines
@@ -32,10 +37,16 @@ _torch_patches = Patches()
 
 
 class Simulation:
-    """Simulated CUDA GPUs: a context manager and decorator, or `start()` and `stop()`."""
+    """Simulated CUDA GPUs: a context manager and decorator, or `start()` and `stop()`.
 
-    def __init__(self, options: Options) -> None:
+    One that is `of_run` leaves its children and its findings to the run that started it.
+    """
+
+    def __init__(self, options: Options, *, of_run: bool = False) -> None:
         self.options = options
+        self.of_run = of_run
+        self.has_findings = options.keep_going or options.record
+        self._children: Gathering | None = None
         self.machine = Machine(options)
         self.patches = Patches()  # its own, beside those that all simulations share
         self._running = False
@@ -55,13 +66,26 @@ class Simulation:
         return self.machine.unsupported_count
 
     def report(self) -> Report:
-        """What has been found so far, during the simulation or after it."""
-        return self.machine.part(Recorder).report()
+        """What has been found so far, here and in child processes. It outlasts the simulation."""
+        own = self.machine.part(Recorder).report()
+        return merged([own, *self._children.reports()]) if self._children else own
+
+    def errors(self) -> list[Error]:
+        """Those of this process."""
+        return self.machine.part(Recorder).errors()
+
+    def start_errors_afresh(self) -> None:
+        self.machine.part(Recorder).mistakes.start_afresh()
+
+    def forked(self) -> None:
+        if self.has_findings:
+            self.machine.part(Recorder).forked()
 
     def start(self) -> Self:
         if self in _stack:
             raise RuntimeError("this simulation is running; call simulate() again for an inner one")
         _warn_if_untested(torch.__version__)
+        _detach_at_exit()
         self.machine = Machine(self.options)
         try:
             with _lock:
@@ -69,8 +93,8 @@ class Simulation:
                 _stack.append(self)
                 if len(_stack) == 1:
                     runtime.install(_torch_patches)
-                if self.options.keep_going or self.options.record:
-                    self.machine.part(Recorder).start(self.patches)
+                if self.has_findings:
+                    self._start_finding()
                 state.machine = self.machine
                 state.refresh()
                 modes.attach()
@@ -79,6 +103,13 @@ class Simulation:
             self.stop()
             raise
         return self
+
+    def _start_finding(self) -> None:
+        self.machine.part(Recorder).start(self.patches)
+        if not self.of_run:
+            self._children = Gathering()
+            self.patches.on_undo(functools.partial(self._children.close, keep_reports=True))
+            self.patches.item(os.environ, channel.ADDRESS, self._children.address)
 
     def stop(self) -> None:
         """End the simulation. Doing so twice is harmless."""
@@ -171,6 +202,16 @@ def simulate(
         record: Follow transfers, waits and memory, for `report()`.
     """
     return Simulation(Options.checked(gpus, model, memory, keep_going, record))
+
+
+@functools.cache
+def _detach_at_exit() -> None:
+    """For a simulation that is never stopped.
+
+    Under any function mode `torch.no_grad()` imports `torch._C`, and torch crashes when that
+    fails, as it does in a finalizer while Python shuts down.
+    """
+    after_exit_handlers(modes.detach)
 
 
 @functools.cache

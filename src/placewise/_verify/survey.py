@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from .._sim.children import unsimulated_environment
 from .._sim.options import MODELS
+from .._sim.processes.children import unsimulated_environment
 from .probes import topics
 from .record import Machine
 

@@ -3,9 +3,12 @@
 import os
 import subprocess
 
+from ..options import Options
+from ..report.entries import COLLECTED, Error, Report
+from ..report.merging import merged, merged_errors
 from . import channel, children, tally
 from .autostart import Request
-from .options import Options
+from .gathering import Gathering
 from .outcome import Outcome
 
 
@@ -14,31 +17,44 @@ class Run:
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._pid = os.getpid()
-        self._outer_inbox = os.environ.get(channel.ADDRESS)
-        self._inbox = channel.Inbox()
+        self._children = Gathering()
+        self._earlier_simulations = len(tally.reporting)
         self._start = tally.total()
         # The program may start children before it imports torch, or never import it itself.
-        variables = {**children.variables(options), channel.ADDRESS: self._inbox.address}
+        variables = {**children.variables(options), channel.ADDRESS: self._children.address}
         self._variables_before = {name: os.environ.get(name) for name in variables}
         self._popen_init_before = subprocess.Popen.__init__
         os.environ.update(variables)
         subprocess.Popen.__init__ = children.popen_init()  # type: ignore[method-assign]
-        tally.report_from_forks()
         self._request = Request(options)
         self._request.submit()
 
     def outcome(self) -> Outcome:
         """All that has happened so far. Only the process that made the run sees the children."""
-        messages = self._inbox.collect().values() if os.getpid() == self._pid else ()
-        return sum(map(Outcome.from_json, messages), tally.total().since(self._start))
+        return sum(self._children.outcomes(), tally.total().since(self._start))
+
+    def report(self) -> Report:
+        """One for all processes. It is empty unless the options asked for one."""
+        options = self.options
+        reports = [Report(options.model, options.record, 0, [], [], [], [0] * options.gpus, [])]
+        if options.keep_going or options.record:
+            reports += (each.report() for each in tally.reporting[self._earlier_simulations :])
+            reports += self._children.reports()
+        return merged(reports)
+
+    def collected_errors(self) -> list[Error]:
+        """Those of `report` that the program was spared, at a fraction of its cost."""
+        lists = [each.errors() for each in tally.reporting[self._earlier_simulations :]]
+        lists += (report.errors for report in self._children.reports())
+        return [error for error in merged_errors(lists) if error.kind == COLLECTED]
+
+    def start_errors_afresh(self) -> None:
+        for simulation in tally.reporting[self._earlier_simulations :]:
+            simulation.start_errors_afresh()
 
     def hand_in(self) -> None:
         """Stop listening to children, and pass what they said to the enclosing run."""
-        self._inbox.close()
-        if self._outer_inbox:
-            for sender, message in self._inbox.collect().items():
-                channel.post(self._outer_inbox, sender, message)
+        self._children.close()
         tally.deliver()
 
     def stop(self) -> None:

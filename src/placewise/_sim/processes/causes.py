@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from .errors import NotSimulatedError
+from ..errors import NotSimulatedError
 
 # `torch.multiprocessing.spawn` and process pools pass a worker's traceback on as text.
 _IN_TRACEBACK = re.compile(r"^[ |]*placewise\.NotSimulatedError: (.*)", re.MULTILINE)

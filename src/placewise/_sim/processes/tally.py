@@ -8,16 +8,19 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from ..imports import when_imported
+from ..report.entries import Report
 from . import channel
-from .exits import at_any_exit
-from .imports import when_imported
+from .exits import at_any_exit, at_termination
 from .outcome import Outcome
 
 if TYPE_CHECKING:
-    from .simulation import Simulation
+    from ..simulation import Simulation
 
 _running: list["Simulation"] = []
 _finished = Outcome()
+# Those whose findings belong to a run, or to the parent process. Others have reports of their own.
+reporting: list["Simulation"] = []
 _courier: "_Courier | None" = None
 
 
@@ -30,6 +33,10 @@ def include(simulation: "Simulation") -> None:
 
     simulation.patches.on_undo(fold)
     _running.append(simulation)
+    if simulation.of_run and simulation.has_findings:
+        reporting.append(simulation)
+        if _courier is not None:
+            at_termination(deliver)  # torchrun ends the other ranks so when one fails.
 
 
 def total() -> Outcome:
@@ -52,14 +59,17 @@ def report_to(address: str) -> None:
     report_from_forks()
 
 
-def deliver() -> None:
+def deliver(thorough: bool = True) -> None:
     if _courier is not None:
-        _courier.deliver()
+        _courier.deliver(thorough)
 
 
 @functools.cache
 def report_from_forks() -> None:
     def in_child() -> None:
+        reporting[:] = [simulation for simulation in _running[-1:] if simulation.has_findings]
+        for simulation in _running:
+            simulation.forked()
         if address := os.environ.get(channel.ADDRESS):
             report_to(address)
 
@@ -74,7 +84,7 @@ def _deliver_before_answering() -> None:
     def delivering(send: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(send)
         def deliver_and_send(*args: Any, **kwargs: Any) -> None:
-            deliver()
+            deliver(thorough=False)
             send(*args, **kwargs)
 
         return deliver_and_send
@@ -92,11 +102,20 @@ class _Courier:
         self._lock = threading.RLock()
         self._start = self._delivered = total()  # A forked child starts with its parent's counts.
 
-    def deliver(self) -> None:
+    def deliver(self, thorough: bool) -> None:
+        """Unless `thorough`, reports are made anew only if a GPU has been used meanwhile."""
         if self.pid != os.getpid():
             return
         with self._lock:
             now = total()
-            if now != self._delivered:
-                channel.post(self._address, self._sender, now.since(self._start).to_json())
+            if now == self._delivered and not thorough:
+                return
+            reports = [report for each in reporting if (report := each.report()).processes]
+            if now != self._delivered or reports:
+                channel.post(self._address, self._sender, message(now.since(self._start), reports))
                 self._delivered = now
+
+
+def message(outcome: Outcome, reports: list[Report]) -> dict[str, Any]:
+    """What a process posts, and `Gathering` reads."""
+    return {"outcome": outcome.to_json(), "reports": [report.to_json() for report in reports]}

@@ -3,8 +3,13 @@
 import atexit
 import functools
 import os
+import signal
+import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import NoReturn
+
+_on_termination: list[tuple[int, Callable[[], None]]] = []
 
 
 def after_exit_handlers(callback: Callable[[], None]) -> None:
@@ -44,3 +49,23 @@ def at_any_exit(callback: Callable[[], None]) -> None:
 
     after_exit_handlers(call_back)
     os._exit = _exit
+
+
+def at_termination(callback: Callable[[], None]) -> None:
+    """Call back in this process before SIGTERM ends it, unless the program handles that itself."""
+    _on_termination.append((os.getpid(), callback))
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if in_main_thread and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        signal.signal(signal.SIGTERM, _terminate)
+
+
+def _terminate(number: int, frame: FrameType | None) -> None:
+    if signal.getsignal(number) is not _terminate:
+        return  # The program's own handler calls the one it replaced, and means to go on.
+    try:
+        signal.signal(number, signal.SIG_DFL)
+        for pid, callback in reversed(_on_termination):
+            if pid == os.getpid():
+                callback()
+    finally:
+        os.kill(os.getpid(), number)

@@ -7,13 +7,12 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from ..options import Options
 from . import children, tally
-from .exits import after_exit_handlers
-from .options import Options
 from .startup._placewise_hook import after_torch
 
 if TYPE_CHECKING:
-    from .simulation import Simulation
+    from ..simulation import Simulation
 
 
 class Request:
@@ -48,15 +47,12 @@ def join(options: str, inbox: str | None) -> None:
 
 
 def _grant() -> None:
-    from . import modes
-    from .simulation import Simulation
+    from .. import modes
+    from ..simulation import Simulation
 
     if _requests and (request := _requests[-1]).simulation is None:
-        request.simulation = Simulation(request.options)
+        request.simulation = Simulation(request.options, of_run=True)
         request.simulation.start()
-        # Under any function mode `torch.no_grad()` imports `torch._C`, and torch crashes when that
-        # fails, as it does in a finalizer while Python shuts down.
-        after_exit_handlers(modes.detach)
         if threading.current_thread() is not threading.main_thread():
             _call_in_main_thread(modes.attach)
 

@@ -15,7 +15,7 @@ def _inherit() -> None:
         return
     if os.environ.get("PLACEWISE_PROGRAM_PID") == str(os.getpid()):
         try:
-            from placewise._sim.program import begin
+            from placewise._sim.processes.program import begin
         except ImportError as error:
             # Python would report an exception from here, and then run the program without GPUs.
             print(f"placewise: is it installed in {sys.executable}? {error}", file=sys.stderr)
@@ -25,7 +25,7 @@ def _inherit() -> None:
 
     def join() -> None:
         try:
-            from placewise._sim.autostart import join
+            from placewise._sim.processes.autostart import join
 
             join(options, inbox)
         except Exception as error:

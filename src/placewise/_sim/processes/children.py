@@ -8,14 +8,15 @@ from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from ..options import Options
 from . import channel, tally
-from .options import Options
 
 if TYPE_CHECKING:
-    from .simulation import Simulation
+    from ..simulation import Simulation
 
 OPTIONS = "PLACEWISE_SIMULATION"
 PROGRAM_PID = "PLACEWISE_PROGRAM_PID"
+REPORT_FILES = "PLACEWISE_REPORT_FILES"
 _STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 _ARGUMENTS_BEFORE_ENV = 10  # Of `subprocess.Popen`.
 
@@ -55,7 +56,7 @@ def decode(options: str) -> Options:
 
 def unsimulated_environment() -> dict[str, str]:
     """This process's environment, for a child that must see the machine as it is."""
-    ours = (OPTIONS, PROGRAM_PID, channel.ADDRESS)
+    ours = (OPTIONS, PROGRAM_PID, REPORT_FILES, channel.ADDRESS)
     return {name: value for name, value in os.environ.items() if name not in ours}
 
 

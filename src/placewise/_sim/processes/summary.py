@@ -1,6 +1,6 @@
 """The words that open and close a simulated run, in the shell and in pytest."""
 
-from .options import Options
+from ..options import Options
 from .outcome import Outcome
 
 
