@@ -1,4 +1,4 @@
-"""DTensor's random numbers. It gives each shard its own by editing a CUDA generator's state."""
+"""Where DTensor reaches past its local tensors: for the shapes of results, and for randomness."""
 
 import hashlib
 import sys
@@ -7,24 +7,38 @@ from typing import Any
 import torch
 
 from ..patches import Patches
-from ..torch_private import unseen
+from ..torch_private import C, unseen
 
-_RANDOM = "torch.distributed.tensor._random"
 _SEED_BYTES, _PHILOX_BYTES = 8, 16
 
 
 def install(patches: Patches) -> None:
-    def patch() -> None:
-        patches.wrap(sys.modules[_RANDOM]._PhiloxState, "__init__", _as_seed_and_offset)
+    patches.on_import("torch.distributed.tensor", lambda: _install(patches))
 
-    patches.on_import(_RANDOM, patch)
+
+def _install(patches: Patches) -> None:
+    from torch.distributed.tensor import _dispatch, _op_schema, _random
+
+    patches.wrap(_op_schema, "_rebuild_tensor_from_dtensor_meta", _fake_on_cpu)
+    patches.wrap(_random._PhiloxState, "__init__", _as_seed_and_offset)
+    if operator := getattr(_dispatch, "run_dtensor_rng_op", None):
+        # A higher-order operator for tracing's sake, whose one kernel is for CUDA and in Python.
+        patches.set(_dispatch, "run_dtensor_rng_op", operator.py_kernels[C.DispatchKey.CUDA])
+
+
+def _fake_on_cpu(original: Any, spec: Any) -> Any:
+    """Each operator is tried on fake tensors first. Fake CUDA ones need CUDA's device guard."""
+    meta = spec.tensor_meta
+    if meta is None or spec.mesh.device_type != "cuda":
+        return original(spec)
+    return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="cpu")
 
 
 def _as_seed_and_offset(original: Any, philox: Any, state: torch.Tensor) -> None:
-    """A simulated GPU's state is the CPU generator's, and it takes CUDA's two numbers in return.
+    """DTensor gives each shard its own numbers by editing the offset in a CUDA generator's state.
 
-    The offset is a digest of the whole state. So ranks that agree on one agree on the other, and
-    restoring a saved state, as activation checkpointing does, repeats the draws.
+    A simulated GPU's state is the CPU generator's, so a digest of it serves as the offset. Ranks
+    that agree on one agree on the other, and restoring a saved state repeats the draws.
     """
     original(philox, state)
     if philox.state.nbytes > _PHILOX_BYTES:

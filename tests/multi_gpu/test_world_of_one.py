@@ -1,0 +1,154 @@
+"""What NCCL refuses without asking another rank, and what a simulation leaves behind."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed import ReduceOp
+
+import placewise as pw
+
+
+def start(backend="nccl", **options):
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, **options)
+
+
+@pytest.fixture
+def _nccl():
+    with pw.simulate(gpus=2):
+        start()
+        yield
+        dist.destroy_process_group()
+
+
+def gpu(*shape, dtype=torch.float32):
+    return torch.ones(shape, dtype=dtype, device="cuda")
+
+
+@pytest.mark.usefixtures("_nccl")
+@pytest.mark.parametrize(
+    "call",
+    [
+        dist.all_reduce,
+        lambda x: dist.broadcast(x, 0, async_op=True),
+        lambda x: dist.all_gather([x], x),
+        lambda x: dist.all_to_all_single(x, x),
+        lambda x: dist.group.WORLD.send([x], 0, 0),
+    ],
+)
+def test_a_cpu_tensor_is_refused_and_named(call):
+    count = torch.tensor([5])
+    with pytest.raises(RuntimeError) as caught:
+        call(count)
+    assert str(caught.value) == "No backend type associated with device type cpu"
+    [note] = caught.value.__notes__
+    assert "count = torch.tensor([5])" in note
+    assert "cpu:gloo,cuda:nccl" in note
+
+
+@pytest.mark.usefixtures("_nccl")
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: dist.all_gather([torch.ones(1)], gpu(1)), ValueError, "must be CUDA and dense"),
+        (lambda: dist.all_reduce(gpu(2, 2).T), ValueError, "must be contiguous"),
+        (lambda: dist.broadcast(gpu(4)[::2], 0), ValueError, "must be contiguous"),
+        (lambda: dist.all_reduce(gpu(1).to_sparse()), RuntimeError, "with sparse tensors"),
+        (lambda: dist.all_reduce(gpu(1, dtype=torch.int16)), TypeError, "not supported.*Short"),
+        (lambda: dist.all_reduce(gpu(1).int(), ReduceOp.BOR), ValueError, "BOR with NCCL"),
+        (lambda: dist.all_reduce(gpu(1).bool(), ReduceOp.AVG), TypeError, "boolean inputs"),
+        (
+            lambda: dist.all_reduce(gpu(1).int(), dist._make_nccl_premul_sum(2.0)),
+            TypeError,
+            "PreMulSum Data type",
+        ),
+        (lambda: dist.all_reduce(gpu(1, dtype=torch.float8_e4m3fnuz)), RuntimeError, "Float8"),
+        (lambda: dist.all_gather([gpu(1)] * 2, gpu(1)), ValueError, "one for each rank"),
+        (lambda: dist.gather(gpu(1), [gpu(2)]), ValueError, "invalid tensor size at index 0"),
+        (lambda: dist.all_to_all_single(gpu(2), gpu(2), [1], [2]), RuntimeError, "Split sizes"),
+        (lambda: dist.all_to_all_single(gpu(2), gpu(3)), dist.DistBackendError, "sends 12 bytes"),
+        (lambda: dist.recv(gpu(1)), NotImplementedError, "recvAnysource"),
+        (lambda: dist.group.WORLD.send([gpu(4)[::2]], 0, 0), ValueError, "non-overlapping"),
+        (
+            lambda: dist.group.WORLD.send([gpu(1)], 0, 0).wait(),
+            dist.DistBackendError,
+            "send to self without a matching recv",
+        ),
+        (lambda: dist.barrier(device_ids=[2]), RuntimeError, "invalid device ordinal"),
+    ],
+)
+def test_refusals_leave_the_group_working(call, error, message):
+    with pytest.raises(error, match=message) as caught:
+        call()
+    assert caught.value.__notes__[0].startswith("placewise")
+    dist.all_reduce(tensor := gpu(1))
+    assert tensor.item() == 1
+
+
+def test_a_tensor_from_before_the_simulation_is_on_the_cpu():
+    early = torch.ones(1)
+    with pw.simulate():
+        start()
+        try:
+            with pytest.raises(RuntimeError, match="No backend type"):
+                dist.all_reduce(early)
+        finally:
+            dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("options", [{"backend": None}, {"backend": None, "device_id": 0}])
+def test_nccl_is_the_default(options):
+    with pw.simulate():
+        start(**options)
+        try:
+            assert "cuda:nccl" in dist.get_backend_config()
+        finally:
+            dist.destroy_process_group()
+
+
+def test_keep_going_collects_a_cpu_tensor():
+    with pytest.raises(ExceptionGroup) as caught, pw.simulate(keep_going=True):
+        start()
+        dist.all_gather([whole := torch.zeros(1)], torch.ones(1))
+        dist.destroy_process_group()
+    assert caught.group_contains(RuntimeError, match="No backend type")
+    assert whole.item() == 1
+
+
+def test_the_debug_wrapper_is_no_obstacle():
+    before = dist.get_debug_level()
+    with pw.simulate():
+        try:
+            dist.set_debug_level(dist.DebugLevel.DETAIL)
+            start()
+            dist.all_reduce(tensor := gpu(1), ReduceOp.AVG)
+        finally:
+            dist.set_debug_level(before)
+            dist.destroy_process_group()
+        assert tensor.item() == 1
+
+
+@pytest.mark.usefixtures("_nccl")
+def test_a_subclass_of_process_group_keeps_torchs_methods():
+    class Own(dist.ProcessGroup):
+        pass
+
+    with pytest.raises(RuntimeError, match=r"(?i)backend"):
+        Own(0, 1).allreduce([torch.ones(1)])
+
+
+def test_torch_is_left_as_it_was_found():
+    def facts():
+        operators = ("c10d::allreduce_", "aten::batch_norm_stats")
+        return (
+            dist.is_nccl_available(),
+            getattr(dist, "ProcessGroupNCCL", None),
+            dict(vars(dist.ProcessGroup)),
+            [torch._C._dispatch_dump(name) for name in operators],
+        )
+
+    before = facts()
+    with pw.simulate():
+        start()
+        dist.all_reduce(gpu(1))
+        dist.destroy_process_group()
+    assert facts() == before
