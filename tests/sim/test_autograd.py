@@ -117,6 +117,14 @@ def test_checkpointing_replays_the_gpus_random_numbers(reentrant):
     torch.testing.assert_close(replayed, gradient(block))
 
 
+def test_checkpointing_under_autocast():
+    block = nn.Sequential(nn.Linear(2, 2), nn.Softmax(-1), nn.Linear(2, 2)).cuda()
+    with torch.autocast("cuda"):
+        result = checkpoint(block, leaf(GPU0, 2, 2), use_reentrant=False)
+    result.sum().backward()
+    assert (result.dtype, block[0].weight.grad.device) == (torch.float16, GPU0)
+
+
 @pytest.mark.parametrize("pinned", [True, False])
 def test_activations_can_be_parked_on_the_cpu(pinned):
     weight = leaf(GPU0, 2)

@@ -101,3 +101,11 @@ def test_events():
 def test_a_call_that_escapes_the_mode_never_reaches_real_cuda():
     with torch._C.DisableTorchFunction(), pytest.raises(placewise.NotSimulatedError):
         torch.ones(1, device="cuda")
+
+
+def test_tuning_knobs_read_back():
+    cuda = torch.backends.cuda
+    assert "Cusolver" in str(cuda.preferred_linalg_library("cusolver"))
+    cuda.cufft_plan_cache.max_size = 8
+    cuda.cufft_plan_cache.clear()
+    assert (cuda.cufft_plan_cache.max_size, cuda.cufft_plan_cache.size) == (8, 0)

@@ -131,3 +131,9 @@ def test_no_frame_of_ours_is_in_a_traceback(call):
         call()
     files = [frame.filename for frame in traceback.extract_tb(caught.value.__traceback__)]
     assert __file__ in files and not [file for file in files if "_sim" in file]
+
+
+def test_a_warning_from_torch_names_the_callers_line():
+    with pytest.warns(UserWarning, match="not a leaf") as caught:
+        assert torch.ones(2, device=0, requires_grad=True).exp().grad is None
+    assert caught[0].filename == __file__

@@ -145,6 +145,25 @@ def test_compiled_programs(compiler, program):
     assert torch.autograd.grad(result.sum(), given)[0].device == GPU
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_that_computes_with_sizes():
+    traced = torch.jit.trace(lambda x: x * x.size(0) + x.new_ones(x.size(0)), gpu(2))
+    assert (traced(gpu(3)).device, traced(gpu(3)).tolist()) == (GPU, [4, 4, 4])
+
+
+def test_a_graph_from_make_fx():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    assert make_fx(shifted)(gpu(2))(gpu(2)).device == GPU
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="needs redispatch_function")
+@pytest.mark.parametrize("record", [False, True])
+def test_a_higher_order_operator(record):
+    with placewise.simulate(gpus=2, record=record):
+        assert torch.cond(gpu(1).sum() > 0, shifted, torch.neg, (gpu(2),)).tolist() == [1, 2]
+
+
 def test_compiled_code_is_judged():
     with pytest.raises(RuntimeError, match="same device"):
         torch.compile(lambda x: x + torch.ones(2))(gpu(2))

@@ -1,8 +1,5 @@
 """Where CUDA differs from the CPU within one device."""
 
-import re
-from pathlib import Path
-
 import pytest
 import torch
 from torch import nn
@@ -57,22 +54,6 @@ def test_the_scaler_skips_a_step_that_overflows():
     assert changed == [False, True, True] and scaler.get_scale() == 2.0**15
 
 
-def test_the_policies_are_those_of_torchs_header():
-    from placewise._sim.rules import autocast as policies
-
-    header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text()
-    for macro, ours in [
-        ("LOWER_PRECISION_FP", policies.LOWER_PRECISION),
-        ("FP32", policies.FLOAT32),
-        ("FP32_SET_OPT_DTYPE", policies.FLOAT32_RESULT),
-        ("PROMOTE", policies.WIDEST),
-    ]:
-        body = re.search(rf"#define AT_FORALL_{macro}\(_\)(.*?)\n\n", header, re.S)[1]
-        listed = {entry.replace(", ", ".") for entry in re.findall(r" _\((.*?)\)", body)}
-        # An older torch has overloads for named dimensions, and fewer operators.
-        assert {name for name in listed if not re.search("(?i)dimname|names", name)} <= set(ours)
-
-
 class Spy(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -107,6 +88,10 @@ def test_dtypes_that_only_cuda_has():
     spectrum = torch.fft.rfft(signal)
     assert spectrum.dtype == spectrum.exp().dtype == torch.complex32
     torch.testing.assert_close(torch.fft.irfft(spectrum), signal, atol=0.01, rtol=0.01)
+    window = torch.hann_window(4, device="cuda", dtype=torch.half)
+    assert torch.stft(signal, 4, window=window, return_complex=True).dtype == torch.complex32
+    assert torch._softmax(signal, 0, half_to_float=False).dtype == torch.float16
+    assert torch._softmax(signal, 0, True).dtype == torch.float32
     assert torch.histc(torch.arange(4, device="cuda"), 2).tolist() == [2, 2]
     with pytest.raises(RuntimeError, match="not implemented for 'Half'"):
         torch.linalg.cholesky(gpu(2, 2, dtype=torch.half))

@@ -226,6 +226,9 @@ def optimizers():
 
 @pytest.mark.parametrize(("kind", "options"), list(optimizers()))
 def test_every_optimizer_trains_as_on_the_cpu(kind, options):
+    if kind is torch.optim.Adagrad and "fused" in options and torch.__version__ < "2.11":
+        pytest.skip("this torch has fused Adagrad for the CPU alone")
+
     def train(*devices):
         torch.manual_seed(0)
         sparse = kind is torch.optim.SparseAdam

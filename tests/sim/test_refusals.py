@@ -34,6 +34,8 @@ REFUSED = [
     (lambda: torch._foreach_add_([gpu(2), cpu(2)], [gpu(2), gpu(2)]), "cuda:0 and cpu"),
     (lambda: nn.init.normal_(gpu(2), generator=torch.Generator()), "'cuda' device type for gen"),
     (lambda: gpu(2).to_sparse() + cpu(2).to_sparse(), SAME),
+    (lambda: torch.sparse.mm(cpu(2, 2).to_sparse(), gpu(2, 2)), SAME),
+    (lambda: gpu(2).quantile(cpu()), "q tensor must be on the same device"),
     (lambda: torch.ones(2, device="cuda", pin_memory=True), "Only dense CPU tensors"),
     (lambda: gpu(2).apply_(abs), "only implemented on CPU tensors"),
 ]

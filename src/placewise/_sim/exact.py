@@ -28,6 +28,8 @@ from .torch_private import (
 class _Exact(TorchDispatchMode, modes.Ours):
     """`guess` is where the tensors that C++ makes for itself are taken to be."""
 
+    supports_higher_order_operators = True
+
     def __init__(self, guess: Placement, judging: bool) -> None:
         self.guess = guess
         self.judging = judging
@@ -41,6 +43,8 @@ class _Exact(TorchDispatchMode, modes.Ours):
             # The subclass goes first. We see what it calls, in Python and in the dispatcher.
             modes.turn_on()
             return NotImplemented
+        if isinstance(op, torch._ops.HigherOrderOperator):  # Its branches are Python, and seen.
+            return op(*args, **kwargs)
         signature = signature_of(op)
         with unseen():
             tags = list(map(tag_of, tensors))
@@ -55,10 +59,10 @@ class _Exact(TorchDispatchMode, modes.Ours):
                 refuse(judge(call))
                 if is_judged_by_its_parts(call) and _all_dense(tensors):
                     return self._by_parts(call)
-            if signature.implicit and _all_dense(tensors):
+            if signature.implicit and not any(tensor.is_nested for tensor in tensors):
                 return self._by_parts(call)  # Autograd, which would have taken it apart, is off.
             if target.index == HOST:
-                return _finish(call, op(*args, **kwargs), target, mixed)
+                return _finish(call, kernels.invoke(call), target, mixed)
             kernels.check(call, tensors)
             for watcher in current().watchers:
                 watcher.operating(call, tensors)

@@ -40,11 +40,21 @@ def user_site() -> Site | None:
     return None
 
 
+def is_ours(file: str) -> bool:
+    return file.startswith(_SIMULATOR)
+
+
+def outside_frame() -> FrameType | None:
+    """The innermost frame that is not the simulator's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
 def direct_site() -> Site | None:
     """The site of the intercepted call, if the user's own code made it."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_SIMULATOR):
-        frame = frame.f_back
+    frame = outside_frame()
     if frame is None or not is_user_file[frame.f_code.co_filename]:
         return None
     return frame.f_code, frame.f_lasti
@@ -88,7 +98,7 @@ def hide_own_frames(error: BaseException) -> None:
     kept: list[TracebackType] = []
     entry = error.__traceback__
     while entry is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith(_SIMULATOR):
+        if not is_ours(entry.tb_frame.f_code.co_filename):
             kept.append(entry)
         entry = entry.tb_next
     for outer in reversed(kept):

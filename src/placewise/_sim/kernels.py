@@ -71,7 +71,24 @@ def run(call: Call, tensors: list[torch.Tensor]) -> Any:
             if is_attention and not signature.name.endswith("backward"):
                 return result[0].to(dtype), result[1]
             return _cast(result, torch.float32, dtype)
-    return signature.operator(*call.args, **call.kwargs)
+    return invoke(call)
+
+
+def invoke(call: Call) -> Any:
+    """A mode gets a number that C++ wrapped in a tensor as a number, which few operators take."""
+    signature = call.signature
+    try:
+        return signature.operator(*call.args, **call.kwargs)
+    except RuntimeError as error:
+        if "Expected a value of type 'Tensor'" not in str(error):
+            raise
+    args = [
+        torch.tensor(value, dtype=type(value))
+        if name in signature.checked and isinstance(value, int | float | complex)
+        else value
+        for name, value in zip(signature.positions, call.args, strict=False)
+    ]
+    return signature.operator(*args, **call.kwargs)
 
 
 def _with_out_dtype(call: Call) -> torch.Tensor:
@@ -126,7 +143,12 @@ def backward_needs_exact_path() -> bool:
 
 
 def cpu_lacks_kernel(error: Exception) -> bool:
-    phrases = (" not implemented for '", "from the 'CPU' backend", "on CPU does not support")
+    phrases = (
+        " not implemented for '",
+        "from the 'CPU' backend",
+        "on CPU does not",
+        "supported on CPU",
+    )
     return any(phrase in str(error) for phrase in phrases)
 
 
@@ -147,6 +169,8 @@ def make_up_for(error: Exception, name: str, call: Any, args: Any, kwargs: dict[
         return None
     out = kwargs.get("out", tensors[0] if name.endswith("_") and name[-2] != "_" else None)
     rest = {key: value for key, value in kwargs.items() if key != "out"}
+    if name in ("_softmax", "_log_softmax"):  # with `half_to_float`
+        return call(args[0].float(), args[1], False)
     if name in ("nansum", "nanmean"):
         call = functools.partial(_complex_nansum, name)
     if dtype not in _WIDER:

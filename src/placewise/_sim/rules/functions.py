@@ -129,6 +129,15 @@ def _stft(input: Any, *rest: Any, window: Any = None, **_: Any) -> Refusal | Non
     return None
 
 
+@_rule("quantile", "nanquantile")
+def _quantile(input: Any, q: Any, *_: Any, **__: Any) -> Refusal | None:
+    """Sorting.cpp."""
+    pair = _differing(input=input, q=q)
+    return pair and Refusal(
+        "quantile() q tensor must be on the same device as the input tensor", pair
+    )
+
+
 @_rule("meshgrid")
 def _meshgrid(*tensors: Any, **_: Any) -> Refusal | None:
     """TensorShape.cpp."""

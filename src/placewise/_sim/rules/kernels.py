@@ -60,7 +60,7 @@ CUDA_ONLY_DTYPES: dict[str, frozenset[torch.dtype]] = {
     **dict.fromkeys(
         """
         rrelu round special_round polygamma special_polygamma avg_pool3d _upsample_bilinear2d_aa
-        _upsample_bicubic2d_aa multi_margin_loss multilabel_margin_loss
+        _upsample_bicubic2d_aa multi_margin_loss multilabel_margin_loss _softmax _log_softmax
         """.split(),
         HALVES,
     ),

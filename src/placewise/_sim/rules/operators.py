@@ -113,6 +113,12 @@ def _where(call: Call) -> Refusal | None:
     return one_iterator([o for o in operands if o is common or o.tensor.dim() or o.name == "out"])
 
 
+@_rule("_sparse_addmm", "sparse_sampled_addmm")
+def _sparse_product(call: Call) -> Refusal | None:
+    """These reach a sparse kernel of `addmm`, which is generated like a dense one."""
+    return same_device(call.operands(), "wrapper_SparseCUDA__addmm")
+
+
 @_rule("searchsorted")
 def _searchsorted(call: Call) -> Refusal | None:
     """BucketizationUtils.h. `sorter` is keyword-only, which hides it from the generated check."""

@@ -28,6 +28,7 @@ from . import (
     threads,
     transfers,
     unsupported,
+    warning_lines,
 )
 
 # Importing these is all that they need.
@@ -35,7 +36,7 @@ __all__ = ["custom_operators", "fourier", "install", "intercept", "transfers"]
 
 _INSTALLED = (
     unsupported,  # first, since the others replace what they do support
-    *(storages, tensors, factories, legacy_types, exchange, descent, threads),
+    *(storages, tensors, factories, legacy_types, exchange, descent, threads, warning_lines),
     *(build, cuda_api, streams, generators, memory),
     *(autograd, autocast, optimizers, attention, sequences, compilers, profiler, distributed),
 )

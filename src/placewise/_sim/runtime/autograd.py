@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -238,6 +239,10 @@ _CALLERS = (intercept.Interceptor.__torch_function__.__code__, calls._call.__cod
 
 
 def _running_call() -> Placement | None:
-    """Read from the caller's frame, so that the fast path pays nothing for it."""
-    frame = sys._getframe(3)  # above `_pack` and its stand-in
-    return (frame.f_locals.get("target") or None) if frame.f_code in _CALLERS else None
+    """Read from the innermost caller's frame, so that the fast path pays nothing for it."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _run_backward.__code__:
+        if frame.f_code in _CALLERS:
+            return frame.f_locals.get("target") or None
+        frame = frame.f_back
+    return None

@@ -1,6 +1,6 @@
 """torch describes itself as a CUDA build, since libraries ask before they look for a GPU."""
 
-from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -24,11 +24,20 @@ def install(patches: Patches) -> None:
 
     # `torch.backends.cudnn` is an object that forwards to its real module.
     cudnn = getattr(torch.backends.cudnn, "m", torch.backends.cudnn)
-    settings = SimpleNamespace(benchmark_limit=10)
     patches.set(C, "_has_cudnn", True)
     patches.provide(cudnn, "_init", lambda: True)
     patches.set(cudnn, "__cudnn_version", _CUDNN[0] * 10000 + _CUDNN[1] * 100 + _CUDNN[2])
-    patches.provide(C, "_cuda_get_cudnn_benchmark_limit", lambda: settings.benchmark_limit)
-    patches.provide(
-        C, "_cuda_set_cudnn_benchmark_limit", lambda n: setattr(settings, "benchmark_limit", n)
-    )
+
+    _keep(patches, "_cuda_{}_cudnn_benchmark_limit", 10)
+    _keep(patches, "_{}_linalg_preferred_backend", C._LinalgBackend.Default)
+    _keep(patches, "_{}_blas_preferred_backend", C._BlasBackend.Cublas)
+    patches.set(torch.backends.cuda.cuFFTPlanCache, "size", 0)
+    patches.set(torch.backends.cuda.cuFFTPlanCache, "max_size", 4096)
+    patches.provide(torch, "_cufft_clear_plan_cache", lambda index: None)
+
+
+def _keep(patches: Patches, name: str, initial: Any) -> None:
+    """A tuning knob of a CUDA library: it reads back as it was set, and changes nothing."""
+    value = [initial]
+    patches.provide(C, name.format("get"), lambda *_: value[0])
+    patches.provide(C, name.format("set"), lambda *args: value.__setitem__(0, args[-1]))

@@ -115,3 +115,4 @@ def _refuse_cuda_sources(patches: Patches, extensions: Any) -> None:
 def _spare_fake_tensors(patches: Patches, fake: Any) -> None:
     """A fake CUDA tensor would otherwise make a real one, to start the driver."""
     patches.provide(fake, "init_gpu_context", lambda device: None)
+    patches.set(fake.FakeTensorMode, "avoid_device_init", True)

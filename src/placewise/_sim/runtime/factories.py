@@ -65,10 +65,22 @@ def _target(kwargs: dict[str, Any], like: Any = None) -> tuple[Placement, dict[s
     return target, kwargs
 
 
+def _meant_by_cpu(func: Any) -> Placement | None:
+    """A guess, where an operator's `device=cpu` may be what C++ saw of a simulated GPU.
+
+    A `__torch_dispatch__` passes such options on, and `make_fx` writes them into its graph.
+    """
+    if not isinstance(func, OPERATOR_TYPES):
+        return None
+    site = user_site()
+    traced = site is not None and site[0].co_filename.startswith("<eval_with_key>")
+    return surroundings.guess or (Placement(HOST, How.MADE, site, guessed=True) if traced else None)
+
+
 def _create(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], like: Any = None) -> Any:
     target, on_cpu = _target(kwargs, like)
-    if isinstance(func, OPERATOR_TYPES) and surroundings.guess and target.index == HOST:
-        target = surroundings.guess  # A `__torch_dispatch__` passes on the options that C++ gave.
+    if target.index == HOST and kwargs.get("device") is not None:
+        target = _meant_by_cpu(func) or target
     result = run_on(target, func, args, on_cpu)
     if kwargs.get("pin_memory") and isinstance(result, torch.Tensor):
         home_of(result)._placewise_pinned = True
@@ -86,7 +98,7 @@ def _create_like(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
             alone = len(tensors_in((*args, *kwargs.values()))) == 1
         if alone:
             return run(func, args, kwargs)
-    if plans[func].name == "aten::_to_copy" and not surroundings.guess:
+    if plans[func].name == "aten::_to_copy" and not _meant_by_cpu(func):
         options = {k: v for k, v in kwargs.items() if k not in ("device", "layout", "pin_memory")}
         return move(like, as_device(kwargs.get("device") or like.device), copy=True, **options)
     return _create(func, args, kwargs, like)

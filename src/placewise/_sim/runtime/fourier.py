@@ -26,18 +26,35 @@ def _transform(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with undispatched():  # torch treats the meta device as it does CUDA here.
         expected = func(signal.detach().to("meta"), *args[1:], **options)
     if expected.dtype in _NARROW:
-        sizes = _signal_sizes(func.__name__, signal, expected, args[1:], options)
-        if any(size & (size - 1) for size in sizes):
-            message = (
-                "cuFFT only supports dimensions whose sizes are powers of two when computing in "
-                f"half precision, but got a signal size of{sizes}"
-            )
-            fix = "cast the signal to float32 first. CUDA autocast leaves FFTs alone"
-            refuse(Refusal(message, operands_of("input", signal), fix=fix, misplaced=False))
+        _require_powers_of_two(
+            _signal_sizes(func.__name__, signal, expected, args[1:], options), signal
+        )
     wide = run(C.TensorBase.to, (signal, torch.promote_types(signal.dtype, torch.float32)), {})
     result = run(C.TensorBase.to, (run(func, (wide, *args[1:]), options), expected.dtype), {})
     out = kwargs.get("out")
     return result if out is None else out.resize_(result.shape).copy_(result)
+
+
+@handles("stft")
+def _short_time(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if len(args) < 2 or args[0].dtype != torch.float16 or placement_of(args[0]).index == HOST:
+        return run(func, args, kwargs)
+    _require_powers_of_two([args[1]], args[0])
+    wide = (run(C.TensorBase.float, (a,), {}) if isinstance(a, torch.Tensor) else a for a in args)
+    result = run(func, tuple(wide), kwargs)
+    dtype = torch.complex32 if result.is_complex() else torch.float16
+    return run(C.TensorBase.to, (result, dtype), {})
+
+
+def _require_powers_of_two(sizes: list[int], signal: torch.Tensor) -> None:
+    """ATen/native/cuda/CuFFTPlanCache.h."""
+    if any(size & (size - 1) for size in sizes):
+        message = (
+            "cuFFT only supports dimensions whose sizes are powers of two when computing in half "
+            f"precision, but got a signal size of{sizes}"
+        )
+        fix = "cast the signal to float32 first. CUDA autocast leaves FFTs alone"
+        refuse(Refusal(message, operands_of("input", signal), fix=fix, misplaced=False))
 
 
 def _signal_sizes(

@@ -9,6 +9,8 @@ from ..patches import Patches
 
 def install(patches: Patches) -> None:
     patches.wrap(torch.autograd.profiler.profile, "__init__", _on_cpu)
+    patches.provide(torch.autograd.profiler.emit_nvtx, "__enter__", lambda ranges: ranges)
+    patches.provide(torch.autograd.profiler.emit_nvtx, "__exit__", lambda *_: False)
 
 
 def _on_cpu(original: Any, profile: Any, /, *args: Any, **kwargs: Any) -> None:
