@@ -5,8 +5,11 @@ BIN := $(VENV)/bin
 
 .PHONY: demo test test-slow lint bench clean
 
+# Trains on the machine's accelerator if it has one, and else on a simulated GPU.
 demo: $(VENV)/.demo
-	$(BIN)/python examples/digits.py
+	@if $(BIN)/python -c "import torch; raise SystemExit(not torch.accelerator.is_available())"; \
+	then $(BIN)/python examples/digits.py; else $(BIN)/placewise run examples/digits.py; fi
+	@$(BIN)/placewise run examples/caught_bug.py
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -m "not slow" -rfEs $(ARGS)

@@ -82,3 +82,11 @@ def test_sentiment():
     printed = run(sys.executable, EXAMPLES / "sentiment.py")
     assert "weights torch.bfloat16, ids torch.int64" in printed
     assert re.findall("POSITIVE|NEGATIVE", printed) == ["POSITIVE", "NEGATIVE"]
+
+
+def test_the_demo_on_a_simulated_gpu():
+    simulated = [sys.executable, "-m", "placewise", "run"]
+    printed = run(*simulated, EXAMPLES / "digits.py", "--epochs", "1")
+    assert "train: device cuda:0, precision torch.float16" in printed
+    assert "int8 accuracy" in printed
+    assert "model.0.mean is a plain attribute" in run(*simulated, EXAMPLES / "caught_bug.py")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import multiprocessing
 import os
 import random
@@ -215,3 +216,22 @@ def test_a_tensor_sent_to_another_process_shares_its_memory_and_its_gpu():
         received = pickler.loads(pickler.dumps(sent))
         received += 1
         assert (received.device, sent.tolist()) == (sent.device, [1, 1])
+
+
+@pytest.mark.slow
+def test_a_simulations_own_memory_stays_flat():
+    def objects_after(steps):
+        for _ in range(steps):
+            with torch.autocast("cuda"):
+                loss = layer(torch.ones(2, 2).cuda())[torch.tensor([0])].sum()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    with placewise.simulate():
+        layer = torch.nn.Linear(2, 2).cuda()
+        optimizer = torch.optim.SGD(layer.parameters())
+        early = objects_after(1000)
+        assert objects_after(9000) - early < 900

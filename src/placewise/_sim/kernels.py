@@ -83,7 +83,7 @@ def invoke(call: Call) -> Any:
         if "Expected a value of type 'Tensor'" not in str(error):
             raise
     args = [
-        torch.tensor(value, dtype=type(value))
+        torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
         if name in signature.checked and isinstance(value, int | float | complex)
         else value
         for name, value in zip(signature.positions, call.args, strict=False)
@@ -135,7 +135,8 @@ _half_graphs: weakref.WeakSet[_HalfGraph] = weakref.WeakSet()
 def note_half_graph(result: Any) -> None:
     for tensor in tensors_in([result]):
         if tensor.dtype in rules.HALVES and tensor.grad_fn is not None:
-            _half_graphs.add(tensor.grad_fn.metadata.setdefault("placewise", _HalfGraph()))
+            node: Any = tensor.grad_fn
+            _half_graphs.add(node.metadata.setdefault("placewise", _HalfGraph()))
 
 
 def backward_needs_exact_path() -> bool:

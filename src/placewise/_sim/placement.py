@@ -155,9 +155,8 @@ def tag_of(tensor: torch.Tensor) -> Placement | None:
         tag = tensor.untyped_storage()._placewise  # type: ignore[attr-defined]
     except RuntimeError:
         tag = home_of(tensor)._placewise
-    if tag is None:
-        for part in parts_of(tensor)[:1]:
-            return tag_of(part)
+    if tag is None and (parts := parts_of(tensor)):
+        tag = tag_of(parts[0])
     return tag
 
 

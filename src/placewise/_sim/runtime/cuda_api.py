@@ -5,6 +5,7 @@ The public functions stay torch's own, so names imported before the simulation w
 
 import itertools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -65,15 +66,14 @@ def install(patches: Patches) -> None:
     patches.set(cuda.nvtx, "_nvtx", _Markers())
     patches.set(cuda, "_CudaDeviceProperties", DeviceProperties)
     patches.wrap(cuda, "_lazy_init", _lazy_init)
-    for name, function in {
+    in_python: dict[str, Callable[..., Any]] = {
         "_is_in_bad_fork": lambda: current().forked,
         "_device_count_nvml": lambda: -1,  # which means that NVML cannot tell
         "_get_device_properties": _properties,
         "_exchange_device": _select,
         "_maybe_exchange_device": _select,
-    }.items():
-        patches.provide(cuda, name, function)
-    for name, function in {
+    }
+    in_cpp: dict[str, Callable[..., Any]] = {
         "_cuda_init": lambda: current().boot(),
         "_cuda_isInBadFork": lambda: current().forked,
         "_cuda_getDeviceCount": lambda: current().count(),
@@ -95,8 +95,10 @@ def install(patches: Patches) -> None:
         "_accelerator_maybeExchangeDevice": _select,
         "_accelerator_synchronizeDevice": _synchronize,
         "_get_accelerator": lambda check=False: torch.device("cuda"),
-    }.items():
-        patches.provide(C, name, function)
+    }
+    for owner, functions in ((cuda, in_python), (C, in_cpp)):
+        for name, function in functions.items():
+            patches.provide(owner, name, function)
     patches.provide(cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
     for cached in (torch.get_device_module, cuda._check_bf16_tensor_supported):
         if hasattr(cached, "cache_clear"):

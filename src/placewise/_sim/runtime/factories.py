@@ -92,7 +92,7 @@ handles(*_FROM_NUMBERS)(_create)
 
 @handles(WITH_DEVICE, *_LIKE_SELF)
 def _create_like(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    like = args[0] if args else kwargs.get("input")
+    like: Any = args[0] if args else kwargs.get("input")
     if kwargs.get("device") is None and not kwargs.get("pin_memory"):
         with unseen():
             alone = len(tensors_in((*args, *kwargs.values()))) == 1

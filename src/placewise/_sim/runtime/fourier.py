@@ -18,7 +18,7 @@ _NARROW = (torch.float16, torch.bfloat16, torch.complex32)
 
 @handles(*(f"fft_{kind}{rank}" for kind in _KINDS for rank in ("", "2", "n")))
 def _transform(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    signal = args[0] if args else kwargs.get("input")
+    signal: Any = args[0] if args else kwargs.get("input")
     narrow = isinstance(signal, torch.Tensor) and signal.dtype in _NARROW
     if not narrow or placement_of(signal).index == HOST:
         return run(func, args, kwargs)

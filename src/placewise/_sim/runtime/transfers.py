@@ -29,14 +29,14 @@ _to = C.TensorBase.to
 _DEVICE_TYPES = (torch.device, str, numbers.Integral)
 
 
-def move(tensor: torch.Tensor, device: torch.device, **options: Any) -> torch.Tensor:
+def move(tensor: torch.Tensor, device: torch.device, **options: Any) -> Any:
     """`tensor.to(device, **options)`. Between devices it always copies, in backward too."""
     source = require_present(tensor)
     index = current().index_of(device)
     if index == HOST and device.type != "cpu":
-        return run_on(Placement(HOST, How.MOVED, user_site()), _to, (tensor, device), options)  # type: ignore[no-any-return]
+        return run_on(Placement(HOST, How.MOVED, user_site()), _to, (tensor, device), options)
     if index == source.index and not tensor.is_meta:
-        return run(_to, (tensor, "cpu"), options) if options else tensor  # type: ignore[no-any-return]
+        return run(_to, (tensor, "cpu"), options) if options else tensor
 
     how = How.MOVED_TO_CURRENT if index != HOST and device.index is None else How.MOVED
     target = Placement(index, how, user_site(), lender_of(device))
@@ -61,11 +61,11 @@ def _is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def _copy(tensor: torch.Tensor, target: Placement, options: dict[str, Any]) -> torch.Tensor:
+def _copy(tensor: torch.Tensor, target: Placement, options: dict[str, Any]) -> Any:
     options = {**options, "copy": True}
     if type(tensor) in PLAIN_TYPES:
         with suspended():
-            result: torch.Tensor = _to(tensor, "cpu", **options)
+            result = _to(tensor, "cpu", **options)
         place(result, target)
         return result
     with exactly(target):
@@ -112,7 +112,7 @@ def _handle_to(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 @handles("cuda")
-def _cuda(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+def _cuda(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     options = {**dict(zip(("device", "non_blocking"), args[1:], strict=False)), **kwargs}
     named = options.pop("device", None)
     device = as_device("cuda" if named is None else named)
@@ -122,7 +122,7 @@ def _cuda(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Ten
 
 
 @handles("cpu")
-def _cpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+def _cpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return move(args[0], torch.device("cpu"), **kwargs)
 
 
