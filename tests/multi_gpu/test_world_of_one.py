@@ -121,6 +121,7 @@ def test_the_debug_wrapper_is_no_obstacle():
             dist.set_debug_level(dist.DebugLevel.DETAIL)
             start()
             dist.all_reduce(tensor := gpu(1), ReduceOp.AVG)
+            dist.all_gather_object([None], "logged with its hash")
         finally:
             dist.set_debug_level(before)
             dist.destroy_process_group()

@@ -150,10 +150,16 @@ def install(patches: Patches) -> None:
         for name in {"ProcessGroupNCCL", *variants}:
             patches.set(module, name, ProcessGroupNCCL)
     patches.wrap(distributed_c10d, "_create_process_group_wrapper", _without_debug_wrapper)
+    patches.provide(_c10d, "_hash_tensors", _hash_tensors)
+
+
+def _hash_tensors(tensors: list[torch.Tensor]) -> int:
+    """For the log of object collectives in debug mode. Only a build with NCCL has it."""
+    return hash(tuple(value for tensor in tensors for value in tensor.flatten().tolist()))
 
 
 def _without_debug_wrapper(original: Any, wrapped_pg: Any, **kwargs: Any) -> Any:
-    """`TORCH_DISTRIBUTED_DEBUG=DETAIL` adds a comparison of the ranks' calls, which we make anyway."""
+    """`TORCH_DISTRIBUTED_DEBUG=DETAIL` would compare the ranks' calls, as we do anyway."""
     if isinstance(wrapped_pg, ProcessGroupNCCL):
         return wrapped_pg
     return original(wrapped_pg, **kwargs)

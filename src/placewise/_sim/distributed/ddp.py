@@ -63,6 +63,8 @@ def _on_its_gpu(original: Any, ddp: Any) -> Any:
 
 def _build_reducer(original: Any, ddp: Any, parameters: list[torch.Tensor], *rest: Any) -> None:
     original(ddp, parameters, *rest)
+    if ddp.mixed_precision is not None or ddp._use_python_reducer:
+        return  # These hook the parameters in ways of their own.
     _reduced[ddp] = list(parameters)
     for parameter in parameters:
         _accumulator_notes(parameter)[_HOOKED] = True

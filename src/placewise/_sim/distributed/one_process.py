@@ -103,8 +103,9 @@ def _scatter_out(tensor: Tensor, out: Sequence[Tensor], dim: int, streams: Any) 
     chunks = tensor.split([target.size(dim) for target in out], dim)
     for position, (target, chunk) in enumerate(zip(out, chunks, strict=True)):
         message = (
-            f"Output tensor at index {position} has incorrect shape: {list(target.shape)}. Expected "
-            f"same shape except for scatter dim {dim} as the source tensor: {list(tensor.shape)}"
+            f"Output tensor at index {position} has incorrect shape: {list(target.shape)}. "
+            f"Expected same shape except for scatter dim {dim} as the source tensor: "
+            f"{list(tensor.shape)}"
         )
         _require(target.shape == chunk.shape, message, [tensor, target])
     return [target.copy_(chunk, True) for target, chunk in zip(out, chunks, strict=True)]

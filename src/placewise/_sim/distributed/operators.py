@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from ..calls import run
 from ..patches import Patches, wrapping
-from ..placement import device_at, placement_of, tensors_in
+from ..placement import How, device_at, placement_of, tensors_in
 from ..plans import handles
 from ..rules.verdict import Operand, operands_of
 from ..torch_private import C, unseen
@@ -103,8 +103,7 @@ def _kernel(name: str, on_cpu: Any, keys: Any, *args: Any) -> Any:
     with unseen():
         if not types or any(tensor.is_meta for tensor in tensors_in(args)):
             return on_cpu(keys, *args)
-        operands = [operand for item in given.items() for operand in operands_of(*item)]
-        operands = operands or list(_caller.originals)
+        operands = _operands(given)
         rules.check_backend(operands, types)
     if "cpu" in types and operands and not any(operand.on_gpu for operand in operands):
         return on_cpu(keys, *args)
@@ -119,6 +118,15 @@ def _kernel(name: str, on_cpu: Any, keys: Any, *args: Any) -> Any:
     waits_later = _caller.call is not None or name in ("send", "recv_")
     boxed = (work.deferred() if waits_later else work.completed()).boxed()
     return (args[0], boxed) if len(schema.returns) == 2 else boxed
+
+
+def _operands(given: dict[str, Any]) -> list[Operand]:
+    """The tensors that show where a call runs."""
+    operands = [operand for item in given.items() for operand in operands_of(*item)]
+    if _caller.call is None:
+        # The reducer's own tensors pass for the CPU's once Python has looked at them.
+        operands = [o for o in operands if o.on_gpu or o.placement.origin.how is not How.UNKNOWN]
+    return operands or list(_caller.originals)
 
 
 def _serving_cpu(group: Any) -> Any:
@@ -136,11 +144,8 @@ def _start(name: str, group: Any, given: dict[str, Any], operands: list[Operand]
         given["reduce_op"] = Reduction(kind.name, me.size, factor)
     with as_plain_memory():
         tensors = tensors_in(given.values())
-        message = "NCCL does not support all_reduce with sparse tensors. Please use dense tensors instead."
-        sparse = [tensor for tensor in tensors if tensor.is_sparse and name == "allreduce_"]
-        rules.require(not sparse, message, sparse, RuntimeError, "use gloo, or dense gradients")
         rules.check_devices(operands, group.bound_device_id)
-        rules.check_types(tensors)
+        rules.check_types(name, tensors)
         steps = OPERATORS[name](me, **given)
         outputs = tensors_in([next(iter(given.values()))])
     # Outputs come first among the arguments, and NCCL runs on the GPU of the input.

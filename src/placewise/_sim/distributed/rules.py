@@ -62,8 +62,16 @@ def check_devices(operands: Sequence[Operand], bound: torch.device | None) -> No
         refuse(Refusal(message, on_gpu, DistBackendError, fix))
 
 
-def check_types(tensors: Sequence[Tensor]) -> None:
+def check_types(operator: str, tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
+        require(
+            not (tensor.is_sparse and operator == "allreduce_"),
+            "NCCL does not support all_reduce with sparse tensors. Please use dense tensors "
+            "instead.",
+            [tensor],
+            RuntimeError,
+            "use dense gradients, or a gloo group for the sparse ones",
+        )
         require(tensor.layout == torch.strided, "Tensors must be CUDA and dense", [tensor])
         require(
             tensor.dtype != torch.int16,
@@ -132,9 +140,10 @@ def shared_gpu(
         return None
     gpu, ranks = min(shared, key=lambda entry: own not in entry[1])
     first, second = sorted(ranks, key=lambda rank: rank != own)[:2]
+    bus = (gpu + 1) << 12  # NCCL's form of the `pci_bus_id` in its properties
     message = _nccl_error(
         *_INVALID_USAGE,
-        f"Duplicate GPU detected : rank {first} and rank {second} both on CUDA device {gpu + 1:x}000",
+        f"Duplicate GPU detected : rank {first} and rank {second} both on CUDA device {bus:x}",
     )
     who = "; ".join(f"{_listed(ranks, names)} share GPU {gpu}" for gpu, ranks in shared)
     fix = f"{who}, and NCCL needs a GPU for each rank. In every rank, {_BIND}"
@@ -150,16 +159,17 @@ def disagreement(own: Header, rank: int, other: Header, peer: int) -> Refusal | 
     if own.call != other.call:
         what = f"{here} calls {own.call}, but {there} calls {other.call}"
     elif own.sending != other.expecting:
-        what = f"in {own.call}, {here} sends {own.sending} bytes, but {there} expects {other.expecting}"
+        what = f"{here} sends {own.sending} bytes, but {there} expects {other.expecting}"
     elif own.expecting != other.sending:
-        what = f"in {own.call}, {there} sends {other.sending} bytes, but {here} expects {own.expecting}"
+        what = f"{there} sends {other.sending} bytes, but {here} expects {own.expecting}"
     else:
         return None
     fix = (
         "have the ranks of a group make the same calls in the same order, with sizes that match. "
         "On hardware this hangs, or gives wrong values"
     )
-    return Refusal(f"NCCL calls do not match: {what}", (), DistBackendError, fix, misplaced=False)
+    message = f"The ranks disagree in {own.call}: {what}"
+    return Refusal(message, (), DistBackendError, fix, misplaced=False)
 
 
 def unmatched_with_self(role: Role) -> Refusal:

@@ -31,7 +31,7 @@ class Reduction:
     factor: Any = None  # PREMUL_SUM's: a number, or a tensor of one
 
     def term(self, tensor: Tensor) -> Tensor:
-        """NCCL averages floats by scaling each term, which keeps half precision from overflowing."""
+        """NCCL averages floats by scaling each term, so half precision does not overflow."""
         if self.name == "PREMUL_SUM":
             return (_computable(tensor) * float(self.factor)).to(tensor.dtype)
         if self.name == "AVG" and tensor.is_floating_point():
