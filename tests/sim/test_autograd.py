@@ -6,6 +6,8 @@ from torch import nn
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
+import placewise
+
 pytestmark = pytest.mark.usefixtures("simulation")
 GPU0, GPU1, CPU = map(torch.device, ("cuda:0", "cuda:1", "cpu"))
 
@@ -83,6 +85,15 @@ def test_a_custom_function_must_return_gradients_where_its_inputs_were():
     )
     with pytest.raises(RuntimeError, match=message):
         Send.apply(2, weight, CPU).sum().backward()
+
+
+def test_cpu_work_in_a_watched_backward_stays_on_the_cpu():
+    class Lost(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, tensor: tensor * 2)
+        backward = staticmethod(lambda ctx, gradient: gradient.cpu() * torch.ones(2))
+
+    with placewise.simulate(record=True), pytest.raises(RuntimeError, match="invalid gradient"):
+        Lost.apply(leaf(GPU0, 2)).sum().backward()
 
 
 def test_given_gradients_are_checked():

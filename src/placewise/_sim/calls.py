@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from . import autocast, kernels, random_streams
-from .exact import exactly
+from .exact import exactly, suspended
 from .frames import user_site
 from .machine import HOST, Machine, current, state
 from .placement import (
@@ -20,7 +20,7 @@ from .placement import (
 from .plans import Plan, plans
 from .refusal import refuse
 from .rules.verdict import Operand, Refusal
-from .torch_private import C, any_autocast, unseen
+from .torch_private import C, any_autocast, dispatch_depth, unseen
 
 
 def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -42,7 +42,7 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         else:
             mixed = False
             for tensor, placement in zip(tensors, placements, strict=True):
-                if placement.index >= state.fast_gpus:
+                if placement.index >= state.ready_gpus:
                     _require_present(machine, tensor, placement)
                 mixed |= placement.index != source.index
             target = source.derived
@@ -92,7 +92,9 @@ def _execute(
     if target.index == HOST:
         return _call(plan, target, func, args, kwargs, exact, mixed)
     state.operations += 1
-    if machine.watchers or (plan.nondeterministic and C._get_deterministic_algorithms()):
+    if machine.watchers and not _is_quiet(plan, args, kwargs):
+        exact = True
+    if plan.nondeterministic and C._get_deterministic_algorithms():
         exact = True
     try:
         if not any_autocast():
@@ -114,6 +116,13 @@ def _execute(
     return result
 
 
+def _is_quiet(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A view's size or index may be a GPU tensor, which is a wait."""
+    if not plan.quiet:
+        return False
+    return plan.name.startswith("_foreach_") or not tensors_in((*args[1:], *kwargs.values()))
+
+
 def _call(
     plan: Plan,
     target: Placement,
@@ -129,7 +138,10 @@ def _call(
         if plan.heavy:
             kernels.note_half_graph(result)
     elif plan.random:
-        with random_streams.drawing(target.index):
+        with suspended(), random_streams.drawing(target.index):
+            result = func(*args, **kwargs)
+    elif dispatch_depth():  # In a watched backward, whose mode would take a CPU call for a GPU's.
+        with suspended():
             result = func(*args, **kwargs)
     else:
         result = func(*args, **kwargs)
@@ -182,6 +194,6 @@ def _require_present(machine: Machine, tensor: torch.Tensor, placement: Placemen
 def require_present(tensor: torch.Tensor) -> Placement:
     """The placement of a tensor that is about to be read."""
     placement = placement_of(tensor)
-    if placement.index >= state.fast_gpus:
+    if placement.index >= state.ready_gpus:
         _require_present(current(), tensor, placement)
     return placement

@@ -38,6 +38,10 @@ class _Exact(TorchDispatchMode, modes.Ours):
         kwargs = kwargs or {}
         if faking():  # DTensor works out shapes this way. That mode always sits below ours.
             return op(*args, **kwargs)
+        if not types and type(op) is torch._ops.OpOverload and signature_of(op).view:
+            with unseen():
+                if _is_tagged_memory(args[0]):  # There is nothing to judge, place or watch.
+                    return op._op(*args, **kwargs)
         tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
         if types and any(map(is_wrapper, tensors)):
             # The subclass goes first. We see what it calls, in Python and in the dispatcher.
@@ -116,6 +120,13 @@ def _finish(call: Call, result: Any, target: Placement, on_gpu: bool) -> Any:
         for watcher in current().watchers:
             watcher.operated(call, result)
     return result
+
+
+def _is_tagged_memory(tensor: Any) -> bool:
+    try:
+        return tensor.untyped_storage()._placewise is not None
+    except (AttributeError, RuntimeError):  # a wrapped number, or a layout with no storage
+        return False
 
 
 def _all_dense(tensors: list[torch.Tensor]) -> bool:

@@ -21,18 +21,20 @@ _Part = TypeVar("_Part")
 class _State:
     """What the hot path reads."""
 
-    __slots__ = ("autocast_used", "fast_gpus", "machine", "operations")
+    __slots__ = ("autocast_used", "fast_gpus", "machine", "operations", "ready_gpus")
 
     def __init__(self) -> None:
         self.machine: Machine | None = None
-        self.fast_gpus = 0  # GPUs below this index are present, started and not watched.
+        self.ready_gpus = 0  # GPUs below this index are present and started,
+        self.fast_gpus = 0  # and below this one not watched either.
         self.operations = 0
         self.autocast_used = False  # Until it is, the fast path need not ask torch.
 
     def refresh(self) -> None:
         machine = self.machine
-        ready = machine and machine.started and not (machine.forked or machine.watchers)
-        self.fast_gpus = machine.count() if machine and ready else 0
+        ready = machine and machine.started and not machine.forked
+        self.ready_gpus = machine.count() if machine and ready else 0
+        self.fast_gpus = 0 if machine and machine.watchers else self.ready_gpus
         if machine is not None:  # `runtime.cuda_api` restores both.
             torch.cuda._initialized = machine.started
             torch.cuda._cached_device_count = None

@@ -10,7 +10,7 @@ import torch
 from .kernels import HEAVY_FUNCTIONS
 from .rules import functions, kernels
 from .rules.general import TAKE_CPU_SCALAR
-from .rules.table import draws_random_numbers, is_extension, quantized_on_cpu_only
+from .rules.table import VIEWS, draws_random_numbers, is_extension, quantized_on_cpu_only
 from .rules.verdict import Refusal, registry
 from .torch_private import OPERATOR_TYPES
 
@@ -54,6 +54,7 @@ class Plan:
     follows_first: bool
     takes_cpu_scalar: bool
     random: bool
+    quiet: bool  # On one GPU, a watcher learns all of it from the results being placed.
 
 
 def handler_for(key: str) -> Handler:
@@ -105,6 +106,7 @@ def _plan(function: Any) -> Plan:
         follows_first=key.removeprefix("aten::") in functions.FOLLOW_FIRST,
         takes_cpu_scalar=stem in _TAKE_CPU_SCALAR,
         random=random,
+        quiet=key in VIEWS or key.startswith("_foreach_"),
     )
 
 

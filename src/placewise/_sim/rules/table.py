@@ -33,6 +33,14 @@ _OWN_NAMESPACES = frozenset(
     """.split()
 )
 
+# The commonest that never copy. They are half of a training step's operators.
+VIEWS = frozenset(
+    """
+    view _unsafe_view t transpose permute expand squeeze unsqueeze select slice detach alias
+    as_strided split split_with_sizes unbind
+    """.split()
+)
+
 
 class Signature(NamedTuple):
     operator: Operator
@@ -51,6 +59,7 @@ class Signature(NamedTuple):
     implicit: bool  # Its only kernel is a composite one that autograd takes apart.
     random: bool
     extension: bool
+    view: bool  # Its result is its first argument's memory, and it reads none of it.
 
 
 class Row(NamedTuple):
@@ -97,6 +106,7 @@ def signature_of(operator: Operator) -> Signature:
         composite=composite,
         implicit=row.kind == "composite" and composite == _COMPOSITE_KEYS[0],
         extension=is_extension(namespace),
+        view=namespace == "aten" and name in VIEWS,
         random=torch.Tag.nondeterministic_seeded in operator.tags,
     )
 

@@ -5,6 +5,7 @@ The public functions stay torch's own, so names imported before the simulation w
 
 import itertools
 import sys
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -61,6 +62,9 @@ def install(patches: Patches) -> None:
     patches.set(cuda, "_initialized", False)
     patches.set(cuda, "_cached_device_count", None)
     patches.set(cuda, "_queued_calls", [])
+    # An interrupt inside torch's initialisation may leave these two in use.
+    patches.set(cuda, "_tls", threading.local())
+    patches.set(cuda, "_initialization_lock", threading.Lock())
     patches.set(cuda, "_lazy_seed_tracker", type(cuda._lazy_seed_tracker)())
     patches.set(cuda, "_cudart", _Runtime())
     patches.set(cuda.nvtx, "_nvtx", _Markers())

@@ -9,6 +9,7 @@ from torch.multiprocessing import reductions
 
 from ..calls import require_present
 from ..errors import NotSimulatedError
+from ..exact import suspended
 from ..frames import user_site
 from ..machine import HOST, current, state
 from ..patches import Patches, wrapping
@@ -50,7 +51,8 @@ def install(patches: Patches) -> None:
 
 
 def _wrap_host_memory(original: Any, *args: Any, **kwargs: Any) -> Any:
-    tensor = original(*args, **kwargs)
+    with suspended():
+        tensor = original(*args, **kwargs)
     with unseen():
         settle(tensor, Placement(HOST, How.WRAPPED, user_site()))
     return tensor
