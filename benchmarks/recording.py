@@ -13,7 +13,7 @@ from .timing import Row, Timer, Work, best_of, duration, timer
 
 def rows() -> Iterator[Row]:
     yield _row("recording, distilgpt2 step, 4 x 64 tokens", _distilgpt2, 1.15, rounds=5)
-    yield _row("recording, width-64 layer step, 16 x 32 tokens", _layer, 3.5, rounds=40)
+    yield _row("recording, width-64 layer step, 8 x 32 tokens", _layer, 3.5, rounds=40)
 
 
 def _row(work: str, build: Callable[[str], Work], target: float, rounds: int) -> Row:
@@ -56,5 +56,5 @@ def _distilgpt2(device: str) -> Work:
 
 def _layer(device: str) -> Work:
     layer = nn.TransformerEncoderLayer(64, 4, 256, batch_first=True).to(device)
-    x = torch.randn(16, 32, 64, device=device)
+    x = torch.randn(8, 32, 64, device=device)
     return _training(layer, lambda: layer(x).square().mean())

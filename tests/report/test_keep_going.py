@@ -15,9 +15,9 @@ import placewise as pw
 def collecting(gpus=1, **options):
     """Gives a list, which holds the report's errors once the block has ended."""
     errors = []
-    with pytest.raises(ExceptionGroup) as raised:
-        with pw.simulate(gpus, keep_going=True, **options) as simulation:
-            yield errors
+    simulation = pw.simulate(gpus, keep_going=True, **options)
+    with pytest.raises(ExceptionGroup) as raised, simulation:
+        yield errors
     errors += simulation.report().errors
     assert len(raised.value.exceptions) == len(errors)
 
@@ -254,15 +254,48 @@ def test_threads_share_the_entries():
 
 
 def test_no_tensor_is_kept_alive():
-    def fail():
+    with collecting():
         stray, model = torch.ones(2), nn.Linear(2, 2)
         model(on_gpu(2) + stray).pin_memory()
-        return weakref.ref(stray), weakref.ref(model)
-
-    with collecting():
-        references = fail()
+        references = weakref.ref(stray), weakref.ref(model)
+        del stray, model
         gc.collect()
         assert [reference() for reference in references] == [None, None]
+
+
+def test_the_programs_own_view_of_its_variables_is_left_alone():
+    def configure(size):
+        given = locals()
+        on_gpu(size) + torch.ones(size)
+        return given["size"]
+
+    with collecting():
+        assert configure(2) == 2
+
+
+def test_a_loaders_inputs_and_labels_are_an_entry_each(marked):
+    data = torch.utils.data.TensorDataset(torch.ones(8, 2), torch.zeros(8, dtype=torch.long))
+    with collecting() as errors:
+        model = nn.Linear(2, 2).cuda()
+        for x, y in torch.utils.data.DataLoader(data, batch_size=2):
+            logits = model(x)  # wrong
+            F.cross_entropy(logits, y)  # wrong
+            logits.argmax(1).eq(y)
+    assert [(e.line, e.count) for e in errors] == list(zip(marked("wrong"), (4, 8), strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("forgotten", ["model", "ids"])
+def test_one_mistake_with_a_transformer_is_one_entry(forgotten):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    with collecting() as errors:
+        model = GPT2LMHeadModel(GPT2Config(n_layer=2, n_embd=16, n_head=2))
+        model.to("cpu" if forgotten == "model" else "cuda")
+        for _ in range(2):
+            ids = torch.randint(99, (2, 5), device="cpu" if forgotten == "ids" else "cuda")
+            model(ids, labels=ids).loss.backward()
+    assert len(errors) == 1
 
 
 def test_an_inner_simulation_rules():

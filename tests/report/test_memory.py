@@ -1,5 +1,8 @@
+import contextlib
 import gc
 import inspect
+import itertools
+import sys
 import threading
 import tracemalloc
 import warnings
@@ -258,6 +261,38 @@ def test_frees_from_threads_and_collections_keep_the_books(recording):
     assert (memory_allocated(), memory_reserved()) == (0, 0)
 
 
+def test_an_interrupt_at_any_step_of_the_books_leaves_them_usable():
+    def interrupt_after(steps):
+        def trace(frame, event, argument):
+            if not frame.f_code.co_filename.endswith(("allocator.py", "history.py")):
+                return None
+            if not next(steps):
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    def work():
+        tensors = [allocate(size) for size in (600, 1, 2 * MIB, 5000)]
+        del tensors[1], tensors[0]
+        tensors.append(allocate(1500))
+
+    with pw.simulate(record=True) as simulation:
+        tracer = sys.gettrace()
+        for step in range(0, 900, 3):
+            with contextlib.suppress(KeyboardInterrupt):
+                try:
+                    sys.settrace(interrupt_after(itertools.count(step, -1)))
+                    work()
+                finally:
+                    sys.settrace(tracer)
+            torch.cuda.empty_cache()
+        before = memory_allocated()
+        held = allocate(512)
+        assert memory_allocated() == before + held.nbytes
+    assert simulation.report().peak_memory[0] >= 2 * MIB
+
+
 def test_the_recorder_keeps_no_tensor_or_frame_alive(recording):
     def work():
         tensor = torch.ones(2).cuda()
@@ -330,9 +365,10 @@ def test_every_public_function_works_or_says_that_it_cannot(owner, name, argumen
             with pytest.raises(pw.NotSimulatedError):
                 function(*arguments)
         else:
-            returns = inspect.signature(function).return_annotation
             result = function(*arguments)
-            assert isinstance(result, returns) if returns in (int, float, str) else True
+            returns = inspect.signature(function).return_annotation
+            if returns in (int, float, str):
+                assert isinstance(result, returns)
 
 
 def test_the_snapshot_and_the_summary_show_the_blocks(recording):

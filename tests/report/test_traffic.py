@@ -116,6 +116,19 @@ def test_each_wait_and_copy_counts_once(recording, statement, waits, transfers, 
     assert report.errors == []
 
 
+def test_cpu_work_in_a_custom_backward_stays_on_the_cpu(recording):
+    class Logged(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 2)
+
+        @staticmethod
+        def backward(context, gradient):
+            assert torch.ones(2).sum().item() == 2
+            return gradient * 2
+
+    Logged.apply(torch.ones(2, device="cuda", requires_grad=True)).sum().backward()
+    assert recording.report().waits == []
+
+
 def test_the_report_is_a_snapshot_and_outlives_the_simulation():
     with pw.simulate(record=True) as simulation:
         x = torch.ones(1).cuda()

@@ -72,6 +72,8 @@ def report_from_forks() -> None:
             simulation.forked()
         if address := os.environ.get(channel.ADDRESS):
             report_to(address)
+            if reporting:
+                at_termination(deliver)
 
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=in_child)

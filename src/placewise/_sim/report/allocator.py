@@ -40,11 +40,15 @@ class Stat:
         self.total = total or self
 
     def increase(self, amount: int) -> None:
-        for stat in (self, self.total):
-            stat.allocated += amount
-            stat.current = current = stat.current + amount
-            if current > stat.peak:
-                stat.peak = current
+        total = self.total
+        self.allocated += amount
+        total.allocated += amount
+        self.current += amount
+        total.current += amount
+        if self.current > self.peak:
+            self.peak = self.current
+        if total.current > total.peak:
+            total.peak = total.current
 
     def decrease(self, amount: int) -> None:
         self.current -= amount
@@ -278,4 +282,6 @@ class Allocator:
     @staticmethod
     def _unlist(block: Block) -> None:
         free = block.pool.free
-        del free[bisect_left(free, (block.size, block.address))]
+        position = bisect_left(free, (block.size, block.address))
+        if position < len(free) and free[position][2] is block:  # unless an interrupt lost it
+            del free[position]

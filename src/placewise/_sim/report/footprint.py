@@ -45,10 +45,11 @@ class Footprint(Watcher):
         """A tensor from an earlier simulation counts from its first use."""
         for tensor in tensors:
             home = home_of(tensor)
-            if type(tensor) in PLAIN_TYPES and not self.ledger.knows(home):
-                tag = home._placewise
-                if tag is not None and isinstance(home, torch.UntypedStorage):
-                    self.ledger.enter(home, tag.index)
+            tag = home._placewise
+            if tag is None or tag.index == HOST or self.ledger.knows(home):
+                continue
+            if type(tensor) in PLAIN_TYPES and isinstance(home, torch.UntypedStorage):
+                self.ledger.enter(home, tag.index)
 
     def allocating(self, size: int, index: int) -> None:
         if size >= _LARGE:

@@ -24,7 +24,8 @@ _ARITHMETIC = frozenset("add sub rsub mul div pow maximum minimum addcmul addcdi
 
 def least_bytes(call: Call, tensors: list[torch.Tensor]) -> int:
     """The size of the operator's largest new storage, or less. 0 where nothing is known."""
-    formula = formula_for(call.signature.operator)
+    signature = call.signature
+    formula = _formula_for(signature.overload) if signature.namespace == "aten" else None
     if formula is None:
         return 0
     try:
@@ -34,10 +35,13 @@ def least_bytes(call: Call, tensors: list[torch.Tensor]) -> int:
 
 
 @functools.cache
-def formula_for(operator: Any) -> _Formula | None:
+def _formula_for(overload: str) -> _Formula | None:
+    name, _, variant = overload.partition(".")
+    operator = getattr(getattr(torch.ops.aten, name), variant or "default")
     schema = operator._schema
-    namespace, _, name = schema.name.partition("::")
-    if namespace != "aten" or (schema.is_mutable and name != "resize_"):
+    if schema.is_mutable and name != "resize_":
+        return None
+    if [str(result.type) for result in schema.returns] != ["Tensor"]:
         return None
     if name.startswith(("upsample_", "_upsample_")) and "backward" not in name:
         return _upsampled
@@ -46,7 +50,9 @@ def formula_for(operator: Any) -> _Formula | None:
 
 def _item_size(call: Call, tensors: list[torch.Tensor]) -> int:
     dtype = call.kwargs.get("dtype")
-    if dtype is None:
+    if dtype is None and call.signature.name in ("randint", "randperm"):
+        dtype = torch.int64
+    elif dtype is None:
         dtype = tensors[0].dtype if tensors else torch.get_default_dtype()
     is_dense = call.kwargs.get("layout") in (None, torch.strided)
     is_dense &= not tensors or tensors[0].layout == torch.strided

@@ -48,7 +48,7 @@ class Ledger:
     """A storage may die in any thread, or in a collection that starts inside these very methods.
 
     So its death only joins a queue, by a C function that no interrupt can cut short, and the books
-    are brought up to date before each use.
+    are brought up to date before each use. An interrupt there may lose a block, and nothing worse.
     """
 
     def __init__(self, machine: Machine) -> None:
@@ -130,8 +130,8 @@ class Ledger:
             yield self._allocators[index]
 
     def memory(self, rank: int | None) -> list[Memory]:
-        """Of each GPU that was asked for any."""
-        with self._books(charging=False):
+        """Of each GPU that was asked for any. Frees that are yet to be booked change no peak."""
+        with self._lock:
             return [
                 Memory(
                     gpu=self._machine.visible()[index],
@@ -150,24 +150,24 @@ class Ledger:
             ]
 
     @contextmanager
-    def _books(self, charging: bool = True) -> Iterator[None]:
+    def _books(self) -> Iterator[None]:
         with self._lock:
             was_busy = self._busy
             try:
                 self._busy = True
                 if not was_busy:
-                    self._catch_up(charging)
+                    self._catch_up()
                 yield
             finally:
                 self._busy = was_busy
 
-    def _catch_up(self, charging: bool = True) -> None:
+    def _catch_up(self) -> None:
         while self._dead:
             holder = self._dead.popleft()
             if self._holders.get(holder.key) is holder:
                 del self._holders[holder.key]
             self._release(holder)
-        while self._postponed and charging:
+        while self._postponed:
             self._postponed.popleft()()
 
     def _charge(self, holder: _Holder, request: int, line: Line, old: _Holder | None) -> None:
@@ -178,11 +178,11 @@ class Ledger:
             block = allocator.allocate(request, current_stream_id(self._machine, index))
             if block is None:
                 raise self._out_of_memory(request, index)
-            holder.claims.insert(0, Claim(index, block, line))
             total = allocator.total
             self._histories[index].add(
                 line, block.size, total.allocated_bytes.current, total.reserved_bytes.current
             )
+            holder.claims.insert(0, Claim(index, block, line))
         if old is not None:
             self._release(old)
 

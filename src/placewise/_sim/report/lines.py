@@ -1,5 +1,6 @@
 """Which line of the program is running, and which of its calls. No frame is kept."""
 
+import inspect
 import linecache
 import sys
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ Line = tuple[str, int]
 
 _NOWHERE: Line = ("<torch>", 0)  # as in a thread of torch's own
 _DEEPEST = 8
+_ONLY_OURS = 3  # references: the frame's, our variable and the argument
 _CALL = Interceptor.__torch_function__.__code__
 _BACKWARD = torch.autograd.graph._engine_run_backward.__code__
 _PRINTING = torch._tensor_str._str.__code__
@@ -89,3 +91,16 @@ def is_first_in(call: FrameType | None, event: object) -> bool:
     first = event not in seen
     seen.add(event)
     return first
+
+
+def drop_snapshots_of_locals() -> None:
+    """Before Python 3.13, reading `f_locals` leaves a copy of the variables in the frame.
+
+    A program that goes on would find the tensors of that moment still alive.
+    """
+    for frame in _outwards(sys._getframe(1)) if sys.version_info < (3, 13) else ():
+        code, snapshot = frame.f_code, frame.f_locals
+        # The program may hold the same dictionary, from `locals()`.
+        if code.co_flags & inspect.CO_OPTIMIZED and sys.getrefcount(snapshot) == _ONLY_OURS:
+            for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+                snapshot.pop(name, None)

@@ -15,7 +15,16 @@ from ..rules.verdict import Operand, Refusal
 from . import wording
 from .culprits import blame, suspects
 from .entries import COLLECTED, RAISED, Error
-from .lines import Line, described, is_first_in, running_call, user_frames, user_line, user_stack
+from .lines import (
+    Line,
+    described,
+    drop_snapshots_of_locals,
+    is_first_in,
+    running_call,
+    user_frames,
+    user_line,
+    user_stack,
+)
 from .merging import merged_errors
 
 
@@ -66,6 +75,7 @@ class Mistakes:
             )
             # A function and then each of its operators may refuse the same tensor.
             mistake.count += is_first_in(running_call(), mistake)
+        drop_snapshots_of_locals()
 
     def _of_tensors(self, refusal: Refusal, among: list[Operand], line: Line) -> _Mistake:
         call = (

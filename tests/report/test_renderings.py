@@ -1,0 +1,125 @@
+import json
+import os
+import re
+from dataclasses import replace
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+import torch
+
+import placewise as pw
+from placewise._sim.report import destination
+from placewise._sim.report.entries import Report
+from placewise._sim.report.history import History
+from placewise._sim.report.merging import merged
+from placewise._sim.report.page import page_of
+
+SAMPLE = json.loads(Path(__file__).with_name("sample.json").read_text())
+FORMAT = Path(__file__).parents[2] / "docs/report-format.md"
+
+PROGRAM = """\
+x = torch.ones(256).cuda()
+y = x + torch.ones(256)
+y.sum().item()
+y.to("cpu", non_blocking=True).sum()
+"""
+
+
+def report_of(program, path):
+    path.write_text(program)
+    with pytest.raises(ExceptionGroup), pw.simulate(keep_going=True, record=True) as simulation:
+        exec(compile(program, path.name, "exec"), {"torch": torch})
+    return simulation.report()
+
+
+def test_the_json_form_is_still_that_of_the_sample(tmp_path, monkeypatch, environ):
+    """If this fails, tools that read reports may too: see docs/report-format.md."""
+    monkeypatch.chdir(tmp_path)
+    report = report_of(PROGRAM, tmp_path / "sample.py").to_json()
+    for error, expected in zip(report["errors"], SAMPLE["errors"], strict=True):
+        assert error["stack"][-1:] == expected["stack"]  # The rest is pytest's.
+        assert error["explanation"]  # Its words are free to change.
+        error.update(stack=expected["stack"], explanation=expected["explanation"])
+    assert report == SAMPLE
+    assert Report.from_json(SAMPLE).to_json() == SAMPLE
+
+
+def test_every_field_is_documented():
+    fields = set(re.findall(r'"(\w+)":', json.dumps(SAMPLE)))
+    assert {field for field in fields if f"`{field}`" not in FORMAT.read_text()} == set()
+
+
+def test_another_version_is_refused():
+    with pytest.raises(ValueError, match="version 2"):
+        Report.from_json({**SAMPLE, "version": 2})
+
+
+class Outline(HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(page)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs an odd file name")
+def test_the_programs_text_stays_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    markup = "</code></pre><script>alert(1)</script>"
+    program = PROGRAM.replace("\n", f"  # {markup} \x1b[2J \u202e\n")
+    report = report_of(program, tmp_path / '" onclick="x<img src=y>\x1b]0;.py')
+    page = Outline(page_of(report))
+    assert not page.tags & {"script", "img", "link"}
+    assert not page.attributes & {"onclick", "src"}
+    assert markup in page.text
+    for text in (str(report), page.text):
+        assert "\\x1b[2J" in text
+        assert text.replace("\n", "").isprintable()
+
+
+def test_the_table_is_short():
+    report = Report.from_json(SAMPLE)
+    waits = [replace(report.waits[0], line=line) for line in range(40)]
+    assert "and 35 more lines" in str(replace(report, waits=waits))
+
+
+def test_a_gpu_that_only_ran_out_has_a_chart():
+    with pw.simulate(memory="1MiB") as simulation, pytest.raises(torch.OutOfMemoryError):
+        torch.ones(1, device="cuda")
+    assert "out of memory 1 time" in Outline(page_of(simulation.report())).text
+
+
+def test_a_long_history_keeps_its_peak():
+    history = History()
+    for moment in range(5000):
+        history.add(("file", 1), 512, 9000 if moment == 1234 else 512, 9000)
+    allocated, _ = history.curves()
+    assert (history.stride, len(allocated), allocated.index(9000)) == (16, 313, 1234 // 16)
+
+
+def test_merging_adds_counts_and_keeps_look_alikes_apart():
+    one = Report.from_json(SAMPLE)
+    one = replace(one, errors=one.errors[:1] * 2)
+    both = merged([one, one])
+    assert [error.count for error in both.errors] == [2, 2]
+    assert [entry.bytes for entry in both.transfers] == [2 * e.bytes for e in one.transfers]
+    assert (both.peak_memory, both.processes) == (one.peak_memory, 2)
+
+
+def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    path = tmp_path / "r.json"
+    path.write_text("old")
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        destination.write(Report.from_json(SAMPLE), destination.checked(str(path)))
+    assert (os.listdir(tmp_path), path.read_text()) == (["r.json"], "old")
