@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from torch.cuda import device_count  # A name imported before any simulation.
+from torch.cuda import Event, device_count  # Names imported before any simulation.
 
 import placewise
 
@@ -90,7 +90,7 @@ def test_streams():
 
 
 def test_events():
-    start, end = torch.cuda.Event(enable_timing=True), torch.Event(enable_timing=True)
+    start, end = Event(enable_timing=True), torch.Event(enable_timing=True)
     with pytest.raises(ValueError, match="must be recorded"):
         start.elapsed_time(end)
     start.record()

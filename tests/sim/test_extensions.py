@@ -206,6 +206,16 @@ def test_custom_operators():
         shift(gpu(2), torch.ones(2))
 
 
+def test_a_custom_operators_autocast_rule():
+    @torch.library.custom_op("placewise_tests::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    torch.library.register_autocast("placewise_tests::double", "cuda", torch.float16)
+    with torch.autocast("cuda"):
+        assert (double(gpu(2)).dtype, double(torch.ones(2)).dtype) == (torch.half, torch.float)
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_profiler_takes_the_cuda_activity():
     activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]

@@ -74,6 +74,9 @@ def test_after_simulations_that_end_out_of_order(before):
     assert_restored(before)
 
 
+remembered = []
+
+
 @contextlib.contextmanager
 def interrupted_at(step):
     """Raise KeyboardInterrupt at the given Python call. Yields how many calls were made."""
@@ -89,8 +92,8 @@ def interrupted_at(step):
     sys.settrace(count)
     try:
         yield calls
-    except KeyboardInterrupt:
-        pass
+    except KeyboardInterrupt as interrupt:
+        remembered[:] = [interrupt]  # as a notebook does, which keeps its frames alive
     finally:
         sys.settrace(None)
 
@@ -107,6 +110,7 @@ def test_after_an_interrupt_at_a_random_moment(before):
         torch.set_grad_enabled(True)
         for _ in range(torch.autocast_increment_nesting()):
             torch.autocast_decrement_nesting()
+    remembered.clear()
     assert_restored(before)
 
 

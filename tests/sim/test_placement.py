@@ -272,6 +272,7 @@ def test_generators_keep_their_device():
     for twin in twins:
         assert isinstance(twin, torch.Generator) and twin.device == torch.device("cuda:1")
         assert torch.equal(torch.rand(2, generator=twin, device="cuda:0"), drawn)
+    assert b"placewise" not in pickle.dumps(generator)
     assert isinstance(torch.default_generator, torch.Generator)
 
 

@@ -7,9 +7,7 @@ the dispatcher, they fire inside composite operators and are seen by autograd.
 
 import functools
 import threading
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,8 +22,7 @@ from .rules.table import signature_of
 from .rules.verdict import Call, Refusal
 from .torch_private import C, Operator, any_autocast, has_kernel
 
-_KEY_NAME = "AutocastIPU"
-_KEY = getattr(C.DispatchKey, _KEY_NAME)
+_KEY = C.DispatchKey.AutocastIPU
 _Policy = Callable[[Call], Any]
 
 
@@ -37,8 +34,6 @@ class _Cache(threading.local):
 
 
 _cache = _Cache()
-_libraries: list[Any] = []
-_registration = threading.Lock()
 
 
 def install(patches: Patches) -> None:
@@ -46,7 +41,8 @@ def install(patches: Patches) -> None:
     for name in ("set_autocast_enabled", "set_autocast_cpu_enabled"):
         patches.wrap(torch, name, _switch)
     state.autocast_used = any_autocast()
-    patches.on_undo(_unregister)
+    patches.on_undo(_kernels.unregister)
+    patches.on_undo(lambda: _cache.casts.clear())
 
 
 def _switch(original: Any, *args: Any, **kwargs: Any) -> None:
@@ -63,45 +59,47 @@ def is_on() -> bool:
     return torch.is_autocast_enabled("cuda")
 
 
-@contextmanager
-def on_gpu() -> Iterator[None]:
-    """Surround a call on a GPU while any autocast is on."""
-    with ExitStack() as stack:
-        stack.enter_context(C._SetExcludeDispatchKeyGuard(C.DispatchKey.AutocastCPU, True))
-        if is_on():
-            if not _libraries:
-                _register()
-            stack.enter_context(C._IncludeDispatchKeyGuard(_KEY))
-            stack.enter_context(C._SetExcludeDispatchKeyGuard(_KEY, False))
-        yield
+def switch_to_gpu() -> None:
+    """Set this thread's dispatch keys for a call on a GPU. Do it inside `keys_kept()`."""
+    C._dispatch_tls_set_dispatch_key_excluded(C.DispatchKey.AutocastCPU, True)
+    if is_on():
+        if not _kernels.ready:
+            _kernels.register()
+        C._dispatch_tls_set_dispatch_key_included(_KEY, True)
+        C._dispatch_tls_set_dispatch_key_excluded(_KEY, False)
 
 
-def _register() -> None:
-    with _registration, warnings.catch_warnings():
-        if _libraries:
-            return
-        warnings.simplefilter("ignore")
-        rest, aten = (torch.library.Library(namespace, "IMPL") for namespace in ("_", "aten"))
-        rest.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-        for names, policy in [
-            (policies.LOWER_PRECISION, _in_lower_precision),
-            (policies.FLOAT32, _in_float32),
-            (policies.FLOAT32_RESULT, _with_float32_result),
-            (policies.WIDEST, _in_widest),
-            ([policies.BANNED], _banned),
-        ]:
-            for name in names:
-                packet, _, overload = name.partition(".")
-                operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-                if has_kernel(operator, "AutocastCUDA"):  # An older torch has fewer.
-                    aten.impl(name, functools.partial(_kernel, operator, policy), _KEY_NAME)
-        _libraries.extend((aten, rest))
+class _Kernels:
+    """Our registrations. These are C++'s own handles, which an interrupt cannot leave half done."""
+
+    def __init__(self) -> None:
+        self.ready = False
+        self._handles: list[Any] = []
+        self._lock = threading.Lock()
+
+    def register(self) -> None:
+        with self._lock:
+            if self.ready:
+                return
+            self.unregister()
+            self._handles = [C._dispatch_library("IMPL", name, "") for name in ("_", "aten")]
+            rest, aten = self._handles
+            rest.fallback(_KEY, torch.library.fallthrough_kernel)
+            for names, policy in _POLICIES:
+                for name in names:
+                    packet, _, overload = name.partition(".")
+                    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                    if has_kernel(operator, "AutocastCUDA"):  # An older torch has fewer.
+                        aten.impl(name, _KEY, functools.partial(_kernel, operator, policy))
+            self.ready = True
+
+    def unregister(self) -> None:
+        self.ready = False
+        for handle in self._handles:
+            handle.reset()
 
 
-def _unregister() -> None:
-    _cache.casts.clear()
-    while _libraries:
-        _libraries.pop()._destroy()
+_kernels = _Kernels()
 
 
 def _kernel(operator: Operator, policy: _Policy, /, *args: Any, **kwargs: Any) -> Any:
@@ -173,3 +171,12 @@ def _with_float32_result(call: Call) -> Any:
 def _banned(call: Call) -> None:
     fix = "give the logits to binary_cross_entropy_with_logits"
     refuse(Refusal(policies.BAN, fix=fix, misplaced=False))
+
+
+_POLICIES: list[tuple[list[str], _Policy]] = [
+    (policies.LOWER_PRECISION, _in_lower_precision),
+    (policies.FLOAT32, _in_float32),
+    (policies.FLOAT32_RESULT, _with_float32_result),
+    (policies.WIDEST, _in_widest),
+    ([policies.BANNED], _banned),
+]

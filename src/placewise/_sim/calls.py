@@ -20,7 +20,7 @@ from .placement import (
 from .plans import Plan, plans
 from .refusal import refuse
 from .rules.verdict import Operand, Refusal
-from .torch_private import C, any_autocast, dispatch_depth, unseen
+from .torch_private import C, any_autocast, dispatch_depth, keys_kept, unseen
 
 
 def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -99,7 +99,8 @@ def _execute(
     try:
         if not any_autocast():
             return _call(plan, target, func, args, kwargs, exact, mixed)
-        with autocast.on_gpu():
+        with keys_kept():
+            autocast.switch_to_gpu()
             exact = exact or (plan.heavy and autocast.is_on())
             return _call(plan, target, func, args, kwargs, exact, mixed)
     except RuntimeError as error:

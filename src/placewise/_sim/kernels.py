@@ -129,17 +129,25 @@ class _HalfGraph:
     """Lives as long as an autograd graph whose backward has heavy half-precision operators."""
 
 
-_half_graphs: weakref.WeakSet[_HalfGraph] = weakref.WeakSet()
+# With no callbacks, in which Ctrl-C would be lost.
+_half_graphs: list[weakref.ref[_HalfGraph]] = []
 
 
 def note_half_graph(result: Any) -> None:
     for tensor in tensors_in([result]):
         if tensor.dtype in rules.HALVES and tensor.grad_fn is not None:
             node: Any = tensor.grad_fn
-            _half_graphs.add(node.metadata.setdefault("placewise", _HalfGraph()))
+            if len(_half_graphs) % 256 == 255:
+                _forget_dead_graphs()
+            _half_graphs.append(weakref.ref(node.metadata.setdefault("placewise", _HalfGraph())))
+
+
+def _forget_dead_graphs() -> None:
+    _half_graphs[:] = [graph for graph in _half_graphs if graph() is not None]
 
 
 def backward_needs_exact_path() -> bool:
+    _forget_dead_graphs()
     return bool(_half_graphs) or C._get_deterministic_algorithms()
 
 

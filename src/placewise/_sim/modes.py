@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from .machine import state
 from .torch_private import (
     function_depth,
     function_mode_at,
@@ -77,8 +78,8 @@ def _kept_as_found() -> Iterator[None]:
     try:
         yield
     finally:
-        if is_on() != was_on:
-            _rebuild(was_on)
+        if is_on() != was_on:  # After an interrupt, this may run once the simulation is over.
+            _rebuild(was_on and state.machine is not None)
 
 
 @contextmanager

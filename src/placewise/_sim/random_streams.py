@@ -68,7 +68,7 @@ class GpuGenerator(_HostGenerator):
         return self
 
     def clone_state(self) -> "GpuGenerator":
-        return _restored(self._device, self.get_state())
+        return GpuGenerator(self._device).set_state(self.get_state())
 
     def graphsafe_get_state(self) -> "GpuGenerator":
         return self.clone_state()
@@ -77,11 +77,11 @@ class GpuGenerator(_HostGenerator):
         return self.set_state(other.get_state())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self._device, self.get_state())
+        """As torch's own, so that a checkpoint holds no name of ours."""
+        return torch.Generator, (self.device,), (self.initial_seed(), None, self.get_state())
 
-
-def _restored(device: torch.device, saved: torch.Tensor) -> GpuGenerator:
-    return GpuGenerator(device).set_state(saved)
+    def __setstate__(self, saved: tuple[Any, ...]) -> None:
+        self.set_state(saved[2])
 
 
 def default_generators(machine: Machine) -> tuple[GpuGenerator, ...]:

@@ -9,6 +9,7 @@ C: Any = torch._C
 # Inside these, calls reach no function mode, and no dispatch mode or subclass, respectively.
 unseen = C.DisableTorchFunction
 undispatched = C._DisableTorchDispatch
+keys_kept = C._PreserveDispatchKeyGuard  # It restores the thread's dispatch keys on exit.
 
 subclasses_enabled = C._is_torch_function_enabled
 function_modes_enabled = C._is_torch_function_mode_enabled

@@ -1,6 +1,5 @@
 """Operators that extensions and `torch.library` define. Their Python parts must be seen too."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from ..calls import made_on, require_present, run
 from ..exact import exactly
 from ..placement import first_gpu, tensors_in
 from ..plans import EXTENSION, handles
-from ..torch_private import C, any_autocast, has_kernel, unseen
+from ..torch_private import C, has_kernel, keys_kept, unseen
 
 
 @handles(EXTENSION)
@@ -21,13 +20,10 @@ def _call_extension(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         operator = getattr(func, C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs))
     if source is None or not C._dispatch_has_kernel(operator.name()):
         return run(func, args, kwargs)
-    casts = autocast.is_on() and has_kernel(operator, "AutocastCUDA")
-    with (
-        exactly(source),
-        autocast.on_gpu() if any_autocast() else nullcontext(),
-        C._IncludeDispatchKeyGuard(C.DispatchKey.AutocastCUDA) if casts else nullcontext(),
-        modes.seen(),
-    ):
+    with keys_kept(), exactly(source), modes.seen():
+        autocast.switch_to_gpu()
+        if autocast.is_on() and has_kernel(operator, "AutocastCUDA"):  # by `register_autocast`
+            C._dispatch_tls_set_dispatch_key_included(C.DispatchKey.AutocastCUDA, True)
         # Unlike a plain call, this one does not stop at the function mode again.
         result = C._dispatch_call_boxed(operator._handle, *args, **kwargs)
     with unseen():

@@ -38,6 +38,7 @@ def _generator(device: Any = "cpu") -> Any:
 
 
 _GENERATOR = class_stand_in(_HostGenerator, _generator)
+_GENERATOR.__module__ = "torch"  # where pickle finds it
 
 
 @handles("_fused_dropout")

@@ -185,6 +185,11 @@ def _external_stream(stream_ptr: int, device: Any = None, **_: Any) -> Stream:
     return Stream(device, stream_id=stream_ptr)
 
 
+_CONSTRUCTORS: dict[type, Any] = {
+    torch.cuda.Stream: Stream,
+    torch.cuda.Event: Event,
+    torch.cuda.ExternalStream: _external_stream,
+}
 _STAND_INS = {
     "Stream": class_stand_in(torch.cuda.Stream, Stream, Stream),
     "Event": class_stand_in(torch.cuda.Event, Event, Event),
@@ -194,7 +199,15 @@ _ANY_STREAM = class_stand_in(_AnyStream, _any_stream, _STAND_INS["Stream"])
 _ANY_EVENT = class_stand_in(_AnyEvent, _any_event, _STAND_INS["Event"])
 
 
+def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """For the real classes, which a module may have imported before the simulation."""
+    real = next(base for base in cls.__mro__ if base in _CONSTRUCTORS)
+    return _CONSTRUCTORS[real](*args, **kwargs)
+
+
 def install(patches: Patches) -> None:
+    for real in _CONSTRUCTORS:
+        patches.set(real, "__new__", staticmethod(_new))
     for name, stand_in in _STAND_INS.items():
         patches.set(torch.cuda, name, stand_in)
     patches.set(torch, "Stream", _ANY_STREAM)

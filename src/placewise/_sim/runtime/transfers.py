@@ -44,7 +44,7 @@ def move(tensor: torch.Tensor, device: torch.device, **options: Any) -> Any:
     for watcher in current().watchers:
         watcher.calling("to", [tensor])
         if index != HOST and _is_plain(tensor):
-            size = tensor.numel() * (options.get("dtype") or tensor.dtype).itemsize
+            size = tensor.numel() * getattr(options.get("dtype"), "itemsize", tensor.itemsize)
             watcher.allocating(size, index)
     result = _copy(tensor, target, options)
     home_of(tensor)._placewise_copied = direct_site(), index
