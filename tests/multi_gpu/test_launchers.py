@@ -1,7 +1,9 @@
 """Starting ranks on their GPUs, and ending a job when one of them fails."""
 
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -72,3 +74,19 @@ def test_without_a_launcher_the_survivor_points_to_the_rank_at_fault(launcher):
     assert status != 0
     assert "rank 0 has [2.0, 2.0] on cuda:0" in output
     assert "rank 1 failed or finished without its part in all_reduce" in output
+
+
+@pytest.mark.slow
+def test_the_manuals_script_trains_and_its_mistake_is_explained_as_shown(launcher, tmp_path):
+    page = (Path(__file__).parents[2] / "docs/multi-gpu.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    script = tmp_path / "train.py"
+    script.write_text(blocks["python"])
+    status, output = launcher.torchrun(2, script, cwd=tmp_path)
+    assert status == 0, output
+
+    script.write_text(blocks["python"].replace(", device=world.device)", ")"))
+    status, output = launcher.torchrun(2, script, cwd=tmp_path)
+    assert status != 0
+    for line in blocks["text"].splitlines():
+        assert line in output

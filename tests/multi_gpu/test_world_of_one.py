@@ -84,6 +84,14 @@ def test_refusals_leave_the_group_working(call, error, message):
     assert tensor.item() == 1
 
 
+@pytest.mark.usefixtures("_nccl")
+def test_symmetric_memory_is_not_simulated():
+    from torch.distributed import _symmetric_memory
+
+    with pytest.raises(pw.NotSimulatedError):
+        _symmetric_memory.empty(4, device="cuda:0")
+
+
 def test_a_tensor_from_before_the_simulation_is_on_the_cpu():
     early = torch.ones(1)
     with pw.simulate():

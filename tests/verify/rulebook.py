@@ -435,6 +435,29 @@ MEMORY = {
     "beyond_capacity": out_of_memory("1024.00 GiB"),
 }
 
+ONE_ON_EACH = "returns (cuda:0 float32, cuda:1 float32)"
+NOT_CONTIGUOUS = error("Tensors must be contiguous", "ValueError")
+PARALLEL = {
+    "nccl_all_reduce": F32,
+    "nccl_average": F32,
+    "nccl_bool": BOOL,
+    "nccl_channels_last": F32,
+    "nccl_cpu_tensor": error("No backend type associated with device type cpu"),
+    "nccl_transposed": NOT_CONTIGUOUS,
+    "nccl_strided": NOT_CONTIGUOUS,
+    "nccl_int16": error("... not supported for NCCL process group: Short", "TypeError"),
+    "nccl_bitwise": error("Cannot use ReduceOp.BOR with NCCL", "ValueError"),
+    "nccl_bool_average": error("Cannot use ReduceOp.AVG with boolean inputs", "TypeError"),
+    "nccl_sparse": error("NCCL does not support all_reduce with sparse tensors..."),
+    "nccl_unbound_gpu": error("... not on device passed to init_process_group", "DistBackendError"),
+    "data_parallel": ON_SECOND,
+    "data_parallel_on_second_gpu": error("module must have its parameters and buffers on ..."),
+    "scatter": ONE_ON_EACH,
+    "broadcast": ONE_ON_EACH,
+    "gather_cpu_tensor": error("Expected all input tensors to be CUDA tensors, but ..."),
+    "batch_norm_stats": "returns (cuda:0 float32, cuda:0 float32)",
+}
+
 TOPICS = {
     "autocast": AUTOCAST,
     "autograd": AUTOGRAD,
@@ -446,6 +469,7 @@ TOPICS = {
     "memory": MEMORY,
     "objects": OBJECTS,
     "optimizers": OPTIMIZERS,
+    "parallel": PARALLEL,
     "waits": WAITS,
 }
 EXPECTED = {

@@ -266,6 +266,15 @@ def check_functional_collectives():
         functional.all_reduce(torch.ones(1), "sum", world)
 
 
+def check_functional_point_to_point():
+    if hasattr(functional, "batch_p2p_ops_inplace"):
+        tensors = [zeros(1), on_gpu([RANK])]
+        calls = ["irecv", "isend"], [PREVIOUS, NEXT], [0, 0], tensors, dist.group.WORLD
+        for result in functional.batch_p2p_ops_inplace(*calls):
+            result.wait()
+        expect(tensors[0], [PREVIOUS])
+
+
 def check_collectives_with_gradients():
     from torch.distributed.nn import functional as differentiable
 

@@ -86,6 +86,14 @@ def check_ddp_ends_with_the_weights_of_one_process():
         assert_same_state(train(DDP(model, **options), GPU, clip=0.5), reference(clip=0.5))
 
 
+def check_ddp_on_a_model_split_over_two_gpus():
+    model, other = new_model().to(GPU), torch.device("cuda", (RANK + 1) % SIZE)
+    model[3].to(other).register_forward_pre_hook(lambda _, inputs: inputs[0].to(other))
+    model.register_forward_hook(lambda _, __, output: output.to(GPU))
+    train(DDP(model, gradient_as_bucket_view=True), GPU)
+    assert_same_state(model.to(GPU), reference())
+
+
 def check_ddp_moves_its_inputs():
     assert DDP(new_model().to(GPU), device_ids=[RANK])(torch.ones(2, 5)).device == GPU
 
@@ -203,6 +211,26 @@ def check_dtensor_redistributes():
         columns.full_tensor() + whole
 
 
+def check_attention_on_dtensors():
+    mesh, attend = init_device_mesh("cuda", (SIZE,)), nn.functional.scaled_dot_product_attention
+    torch.manual_seed(0)
+    whole, mask = torch.randn(4, 4, 4, 8, requires_grad=True), torch.randn(4, 1, 4, 4)
+    for dim in range(3):
+        for options in ({"is_causal": True}, {"attn_mask": mask}):
+            expected = attend(whole, whole * 2, whole, **options)
+            if "attn_mask" in options:
+                options = {"attn_mask": distribute_tensor(mask, mesh, [Replicate()])}
+            part = distribute_tensor(whole.detach(), mesh, [Shard(dim)]).requires_grad_()
+            output = attend(part, part * 2, part, **options)
+            assert output.device == GPU
+            assert output.placements == (Shard(dim) if dim < 2 else Replicate(),)
+            results = output, *torch.autograd.grad(output.square().sum(), part)
+            torch.testing.assert_close(
+                [result.full_tensor().cpu() for result in results],
+                [expected, *torch.autograd.grad(expected.square().sum(), whole)],
+            )
+
+
 def check_dtensor_draws_random_numbers():
     mesh = init_device_mesh("cuda", (SIZE,))
     torch.manual_seed(0)
@@ -211,6 +239,11 @@ def check_dtensor_draws_random_numbers():
     assert len(torch.cat([shards.full_tensor(), again.full_tensor()]).unique()) == 12 * SIZE
     copies = dist.tensor.randn(6, device_mesh=mesh, placements=[Replicate()]).to_local()
     assert len(DTensor.from_local(copies, mesh, [Shard(0)]).full_tensor().unique()) == 6
+
+    own = [torch.Generator(GPU).manual_seed(1) for _ in range(2)]
+    drawn = [shards.clone().normal_(generator=own[i]).full_tensor() for i in (0, 0, 1)]
+    assert torch.equal(drawn[0], drawn[2])
+    assert len(torch.cat(drawn).unique()) == 12 * SIZE
 
     ones = torch.ones_like(shards, requires_grad=True)
     dropped = checkpoint(lambda x: nn.functional.dropout(x) * x, ones, use_reentrant=False)

@@ -15,7 +15,8 @@ def install(patches: Patches) -> None:
     batch_norm.install(patches)
     one_process.install(patches)
     if torch.distributed.is_available() and torch.distributed.is_gloo_available():
-        from . import backend, ddp, dtensor, groups
+        # Importing `sharded_attention` is all that it needs.
+        from . import backend, ddp, dtensor, groups, sharded_attention  # noqa: F401
 
         for module in (backend, groups, ddp, dtensor):
             module.install(patches)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from ..machine import current, not_simulated
-from ..patches import Patches
+from ..patches import Patches, wrapping
 from ..torch_private import C
 from .communicator import Communicator, Operation
 from .steps import Step
@@ -41,7 +41,7 @@ class Options(_c10d.Backend.Options):  # type: ignore[misc,name-defined]
 
     def __copy__(self) -> Self:
         twin = type(self)()
-        vars(twin).update(vars(self), config=copy.copy(self.config))
+        twin.__dict__ = {**vars(self), "config": copy.copy(self.config)}
         for name in ("_timeout", "global_ranks_in_group", "group_name"):
             setattr(twin, name, getattr(self, name))
         return twin
@@ -151,6 +151,13 @@ def install(patches: Patches) -> None:
             patches.set(module, name, ProcessGroupNCCL)
     patches.wrap(distributed_c10d, "_create_process_group_wrapper", _without_debug_wrapper)
     patches.provide(_c10d, "_hash_tensors", _hash_tensors)
+    for name in ("empty_strided_p2p", "rendezvous"):
+        refusing = wrapping(getattr(_c10d._SymmetricMemory, name), _refuse_symmetric_memory)
+        patches.set(_c10d._SymmetricMemory, name, staticmethod(refusing))
+
+
+def _refuse_symmetric_memory(*_: Any, **__: Any) -> None:
+    raise not_simulated("symmetric memory")
 
 
 def _hash_tensors(tensors: list[torch.Tensor]) -> int:

@@ -85,7 +85,7 @@ def _gather_stats(
 @_kernel("batch_norm_gather_stats")
 def _gather_equal_stats(input: Tensor, means: Tensor, *rest: Any) -> Any:
     *others, count = rest
-    return _gather_stats(input, means, *others, means.new_full((len(means),), count))  # type: ignore[call-arg]
+    return _gather_stats(input, means, *others, means.new_full((len(means),), count))
 
 
 @_kernel("batch_norm_elemt", "batch_norm_elemt.out")

@@ -25,8 +25,9 @@ class Member(NamedTuple):
         return dict.fromkeys(range(self.size), tensor)
 
 
-OPERATORS: dict[str, Callable[..., list[Step]]] = {}
-operator = registry(OPERATORS)
+_Plan = Callable[..., list[Step]]
+OPERATORS: dict[str, _Plan] = {}
+operator: Callable[[str], Callable[[_Plan], _Plan]] = registry(OPERATORS)
 
 
 @operator("allreduce_")

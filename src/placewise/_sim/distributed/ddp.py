@@ -62,6 +62,9 @@ def _on_its_gpu(original: Any, ddp: Any) -> Any:
 
 
 def _build_reducer(original: Any, ddp: Any, parameters: list[torch.Tensor], *rest: Any) -> None:
+    if ddp.is_multi_device_module:
+        # The reducer would mix GPUs in one bucket. Views of it only save memory, so do without.
+        ddp.gradient_as_bucket_view = False
     original(ddp, parameters, *rest)
     if ddp.mixed_precision is not None or ddp._use_python_reducer:
         return  # These hook the parameters in ways of their own.

@@ -2,11 +2,14 @@
 
 import hashlib
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from ..patches import Patches
+from ..random_streams import GpuGenerator
 from ..torch_private import C, unseen
 
 _SEED_BYTES, _PHILOX_BYTES = 8, 16
@@ -21,6 +24,7 @@ def _install(patches: Patches) -> None:
 
     patches.wrap(_op_schema, "_rebuild_tensor_from_dtensor_meta", _fake_on_cpu)
     patches.wrap(_random._PhiloxState, "__init__", _as_seed_and_offset)
+    patches.wrap(_random.OffsetBasedRNGTracker, "_distribute_region", _with_gpu_generator)
     if operator := getattr(_dispatch, "run_dtensor_rng_op", None):
         # A higher-order operator for tracing's sake, whose one kernel is for CUDA and in Python.
         patches.set(_dispatch, "run_dtensor_rng_op", operator.py_kernels[C.DispatchKey.CUDA])
@@ -32,6 +36,18 @@ def _fake_on_cpu(original: Any, spec: Any) -> Any:
     if meta is None or spec.mesh.device_type != "cuda":
         return original(spec)
     return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="cpu")
+
+
+@contextmanager
+def _with_gpu_generator(
+    original: Any, tracker: Any, spec: Any, generator: torch.Generator | None = None
+) -> Iterator[None]:
+    """A generator comes out of the dispatcher as the CPU one that it is, which takes no offset."""
+    twin = generator and GpuGenerator(tracker._device).set_state(generator.get_state())
+    with original(tracker, spec, twin):
+        yield
+    if generator and twin:
+        generator.set_state(twin.get_state())
 
 
 def _as_seed_and_offset(original: Any, philox: Any, state: torch.Tensor) -> None:

@@ -20,6 +20,7 @@ from .wire import Role
 from .work import Work
 
 _Group: Any = dist.ProcessGroup
+_ReduceOp: Any = dist.ReduceOp
 # A name that this torch lacks is passed over.
 _COLLECTIVES = """
     allreduce allreduce_coalesced reduce broadcast allgather allgather_coalesced _allgather_base
@@ -82,9 +83,9 @@ def _collective(original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
         for tensor in tensors_in(values):
             placement_of(tensor)  # The kernel would take one without a tag for a copy made by C++.
         for value in values:
-            op = getattr(value, "reduceOp", value)
-            if type(op) is dist.ReduceOp and op == dist.ReduceOp.PREMUL_SUM:
-                call.factor = op.__getstate__()[1]  # type: ignore[index]
+            op: Any = getattr(value, "reduceOp", value)
+            if type(op) is _ReduceOp and op == _ReduceOp.PREMUL_SUM:
+                call.factor = op.__getstate__()[1]
     with operators.from_python(call):
         work = original(group, *args, **kwargs)
     return work if call.work is None else call.work

@@ -115,7 +115,8 @@ def _scatter_out(tensor: Tensor, out: Sequence[Tensor], dim: int, streams: Any) 
 def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:
     _require(bool(tensors), "Expected at least one tensor to gather from")
     _require_gpus(tensors, "input")
-    device = "cpu" if destination == -1 else torch.device("cuda", destination)
+    index = torch.cuda.current_device() if destination is None else destination
+    device = torch.device("cpu") if index == -1 else _gpu(index)
     for position, tensor in enumerate(tensors):
         expected = list(tensors[0].shape)
         if tensor.dim() == len(expected):

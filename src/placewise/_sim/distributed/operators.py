@@ -81,6 +81,19 @@ def _on_a_clone(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
         return run(func, args, kwargs)
 
 
+@handles("_c10d_functional::batch_p2p_ops")
+def _one_by_one(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The original asks for the back end of its tensors' real device. None of our calls blocks."""
+    names = ("op_list", "peer_list", "tag_list", "tensors", "group_name")
+    *columns, group = map({**dict(zip(names, args, strict=False)), **kwargs}.get, names)
+    if C._distributed_c10d._resolve_process_group(group) not in nccl_of:
+        return run(func, args, kwargs)
+    return [
+        run(getattr(torch.ops._c10d_functional, name).default, (tensor, peer, tag, group), {})
+        for name, peer, tag, tensor in zip(*columns, strict=True)
+    ]
+
+
 def register(patches: Patches) -> None:
     library = torch.library.Library("c10d", "IMPL")
     patches.on_undo(library._destroy)
