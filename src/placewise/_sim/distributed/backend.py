@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import weakref
 from datetime import timedelta
 from types import SimpleNamespace
@@ -63,7 +64,7 @@ class ProcessGroupNCCL(_c10d.ProcessGroupGloo):  # type: ignore[misc,name-define
             raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
         self._options = options if isinstance(options, Options) else Options()
         timeout = options if isinstance(options, timedelta) else self._options._timeout
-        super().__init__(_unused_part(store, rank), rank, size, _on_loopback(timeout))
+        super().__init__(unused_part(store, rank, size), rank, size, _on_loopback(timeout))
         names = self._options.global_ranks_in_group or range(size)
         # Weakly, so that the sockets close with the group and not in some later collection.
         self.communicator = Communicator(weakref.proxy(self), rank, names, timeout)
@@ -128,9 +129,10 @@ class ProcessGroupNCCL(_c10d.ProcessGroupGloo):  # type: ignore[misc,name-define
     get_build_nccl_version = get_runtime_nccl_version
 
 
-def _unused_part(store: Any, rank: int) -> Any:
+def unused_part(store: Any, rank: int, size: int) -> Any:
     """A group that is started again has its old name, under which gloo would find old addresses."""
-    return dist.PrefixStore(str(store.add(f"starts/{rank}", 1)), store)
+    attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{size}"
+    return dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/starts/{rank}', 1)}", store)
 
 
 def _on_loopback(timeout: timedelta) -> Any:
@@ -151,9 +153,10 @@ def install(patches: Patches) -> None:
             patches.set(module, name, ProcessGroupNCCL)
     patches.wrap(distributed_c10d, "_create_process_group_wrapper", _without_debug_wrapper)
     patches.provide(_c10d, "_hash_tensors", _hash_tensors)
-    for name in ("empty_strided_p2p", "rendezvous"):
-        refusing = wrapping(getattr(_c10d._SymmetricMemory, name), _refuse_symmetric_memory)
-        patches.set(_c10d._SymmetricMemory, name, staticmethod(refusing))
+    symmetric = _c10d._SymmetricMemory
+    for name in {"empty_strided_p2p", "rendezvous", "get_mempool_allocator"} & {*dir(symmetric)}:
+        refusing = wrapping(getattr(symmetric, name), _refuse_symmetric_memory)
+        patches.set(symmetric, name, staticmethod(refusing))
 
 
 def _refuse_symmetric_memory(*_: Any, **__: Any) -> None:

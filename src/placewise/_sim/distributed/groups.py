@@ -14,7 +14,7 @@ from ..patches import Patches, wrapping
 from ..placement import device_at, placement_of, tensors_in
 from ..torch_private import C, unseen
 from . import operators
-from .backend import ProcessGroupNCCL
+from .backend import ProcessGroupNCCL, unused_part
 from .operators import PythonCall, nccl_of
 from .wire import Role
 from .work import Work
@@ -161,7 +161,7 @@ def _split(
     nccl.communicator.used += parent.communicator.used
     child._register_backend(device_at(0), _Group.BackendType.NCCL, nccl)
     if torch.device("cpu") in (newer.get("device_types") or group._device_types):
-        on_cpu = dist.PrefixStore(f"cpu/{store.add(f'starts/{rank}', 1)}/", store)
+        on_cpu = unused_part(dist.PrefixStore("cpu/", store), rank, size)
         gloo = dist.ProcessGroupGloo(on_cpu, rank, size, options._timeout)
         child._register_backend(torch.device("cpu"), _Group.BackendType.GLOO, gloo)
     child._set_group_name(options.group_name)
