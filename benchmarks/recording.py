@@ -49,7 +49,8 @@ def _training(model: nn.Module, loss: Callable[[], torch.Tensor]) -> Work:
 
 def _distilgpt2(device: str) -> Work:
     """Its architecture, with random weights, which take as long as trained ones."""
-    model = GPT2LMHeadModel(GPT2Config(n_layer=6, loss_type="ForCausalLM")).to(device).train()
+    model = GPT2LMHeadModel(GPT2Config(n_layer=6)).to(device).train()
+    model.loss_type = "ForCausalLM"
     ids = torch.randint(model.config.vocab_size, (4, 64), device=device)
     return _training(model, lambda: model(ids, labels=ids).loss)
 

@@ -223,6 +223,18 @@ def test_one_call_counts_once_and_gives_a_gpu_tensor(name):
     assert [e.count for e in errors] == [1]
 
 
+@pytest.mark.parametrize("forgotten", ["model", "batch"])
+def test_autocast_takes_a_misplaced_tensor_for_moved(forgotten):
+    with collecting() as errors:
+        model = nn.Sequential(nn.Conv1d(2, 2, 1), nn.BatchNorm1d(2), nn.Flatten(), nn.Linear(2, 2))
+        model.to("cpu" if forgotten == "model" else "cuda")
+        with torch.autocast("cuda"):
+            output = model(torch.ones(3, 2, 1, device="cpu" if forgotten == "batch" else "cuda"))
+        assert (output.is_cuda, output.dtype) == (True, torch.float16)
+        output.sum().backward()
+    assert len(errors) == 1
+
+
 def test_other_errors_still_stop_the_program():
     with pw.simulate(keep_going=True), pytest.raises(NotImplementedError):
         on_gpu(2, 2).long() @ on_gpu(2, 2).long()

@@ -317,6 +317,8 @@ def test_the_recorder_does_not_grow(recording):
             loss.backward()
             loss.item()
         gc.collect()
+        # Python's cache of attribute look-ups fills up slowly with names that torch passes it.
+        (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

@@ -431,6 +431,9 @@ MEMORY = {
     "freed_stays_cached": usage(0, 2),
     "smallest_fit_wins": usage(12 * MIB, 42),
     "streams_are_apart": usage(0, 4),
+    "kept_by_dropout": "returns 1024",
+    "attention_keeps_scores": "returns False",
+    "gradients_at_once": "returns 2",
     "beyond_fraction": out_of_memory("20.00 MiB"),
     "beyond_capacity": out_of_memory("1024.00 GiB"),
 }

@@ -1,9 +1,10 @@
-"""The caching allocator. Unless they raise, the probes answer (allocated, reserved) bytes."""
+"""The caching allocator. Most probes answer (allocated, reserved) bytes."""
 
 import gc
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from . import Probes
 
@@ -63,6 +64,30 @@ def _beyond_fraction() -> Tensor:
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+def _kept_by_dropout() -> int:
+    """Bytes beside the input and the result."""
+    _start_empty()
+    leaf = torch.ones(1024, device="cuda", requires_grad=True)
+    result = F.dropout(leaf)
+    return torch.cuda.memory_allocated() - leaf.nbytes - result.nbytes
+
+
+def _attention_keeps_scores() -> bool:
+    _start_empty()
+    leaf = torch.ones(1, 1, 512, 8, device="cuda", requires_grad=True)
+    result = F.scaled_dot_product_attention(leaf, leaf, leaf, dropout_p=0.5)
+    return torch.cuda.memory_allocated() - result.nbytes >= 512 * 512 * result.element_size()
+
+
+def _gradients_at_once() -> int:
+    """How many exist at the peak of a backward that sums two."""
+    _start_empty()
+    leaf = torch.ones(_MIB // 4, device="cuda", requires_grad=True)
+    loss = (leaf * 2).sum() + (leaf * 3).sum()
+    loss.backward()
+    return torch.cuda.max_memory_allocated() // _MIB - 1
+
+
 PROBES: Probes = {
     "nothing": lambda: _holding(0),
     "one_byte": lambda: _holding(1),
@@ -80,6 +105,9 @@ PROBES: Probes = {
     "empty_cache": _emptied,
     "peak": _peak,
     "streams_are_apart": _on_another_stream,
+    "kept_by_dropout": _kept_by_dropout,
+    "attention_keeps_scores": _attention_keeps_scores,
+    "gradients_at_once": _gradients_at_once,
     "beyond_fraction": _beyond_fraction,
     "beyond_capacity": lambda: _allocate(1 << 40),
 }
