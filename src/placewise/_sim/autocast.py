@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from . import modes
-from .machine import HOST, state
+from .machine import HOST, current, state
 from .patches import Patches
 from .placement import tag_of, tensors_in
 from .refusal import refuse
@@ -116,7 +116,10 @@ def _is_eligible(tensor: torch.Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.dtype == torch.float64:
         return False
     tag = tag_of(tensor)
-    return tag is None or tag.index != HOST
+    if tag is None or tag.index != HOST:
+        return True
+    # A misplaced tensor goes on as if it had been moved, and would then have been cast.
+    return current().options.keep_going and tensor.dim() > 0
 
 
 def cast(value: Any, dtype: torch.dtype) -> Any:
