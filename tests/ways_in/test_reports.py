@@ -115,7 +115,8 @@ def test_several_ranks_give_one_report(method, placewise_run, write, tmp_path):
         pytest.skip("needs fork")
     write("ranks.py", RANKS.format(tmp_path / "store", method))
     done = placewise_run("--gpus", "2", "--keep-going", "--report", "r.json", "ranks.py")
-    assert (done.returncode, done.stdout) == (1, "1 [2560, 4608]\n"), done.stderr
+    assert done.returncode == 1
+    assert "1 [2560, 4608]" in done.stdout.splitlines(), done.stderr  # gloo may print too
     report = json.loads((tmp_path / "r.json").read_text())
     assert [(e["line"], e["count"], e["ranks"]) for e in report["errors"]] == [(6, 2, [0, 1])]
     assert [(e["line"], e["count"], e["bytes"]) for e in report["transfers"]] == [(5, 2, 3072)]
