@@ -13,9 +13,13 @@ def checks_in(script):
 
 
 @pytest.fixture(scope="module")
-def job(launcher, tmp_path_factory):
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("jobs")
+
+
+@pytest.fixture(scope="module")
+def job(launcher, root):
     """Gives the checks that passed on every rank, with the job's exit status and output."""
-    root = tmp_path_factory.mktemp("jobs")
 
     @functools.cache
     def run(script, ranks):
@@ -58,10 +62,10 @@ def test_training_on_four_ranks(job, check):
 
 
 @pytest.mark.slow
-def test_a_checkpoint_of_four_ranks_resumes_on_two(job, launcher, tmp_path, tmp_path_factory):
+def test_a_checkpoint_of_four_ranks_resumes_on_two(job, launcher, root, tmp_path):
     check = "check_a_sharded_checkpoint"
     assert_passed(job, "training.py", 4, check)
-    [saved] = tmp_path_factory.getbasetemp().glob("jobs*/training.py-4/checkpoint")
+    saved = root / "training.py-4/checkpoint"
     assert len(list(saved.glob("*.distcp"))) == 4
     saved.rename(tmp_path / "checkpoint")
     status, output = launcher.torchrun(2, "training.py", tmp_path, check)

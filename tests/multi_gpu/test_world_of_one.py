@@ -1,9 +1,12 @@
 """What NCCL refuses without asking another rank, and what a simulation leaves behind."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+from torch.nn.parallel import DistributedDataParallel
 
 import placewise as pw
 
@@ -90,6 +93,25 @@ def test_symmetric_memory_is_not_simulated():
 
     with pytest.raises(pw.NotSimulatedError):
         _symmetric_memory.empty(4, device="cuda:0")
+
+
+@pytest.mark.usefixtures("_nccl")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_ddp_may_be_built_for_evaluation(mode, made_inside):
+    layer = torch.nn.Linear(1, 1).cuda()
+    with mode():
+        model = DistributedDataParallel(torch.nn.Linear(1, 1).cuda() if made_inside else layer)
+        assert model(gpu(1)).is_cuda
+
+
+@pytest.mark.usefixtures("_nccl")
+def test_what_keeps_ddps_hooks_raises_no_warning():
+    model = DistributedDataParallel(torch.nn.Linear(1, 1).cuda())
+    model.cuda().float().load_state_dict(model.state_dict())
+    for wrapper in (model, copy.deepcopy(model)):
+        wrapper(gpu(1)).backward()
+        assert wrapper.module.bias.grad.item() == 1
 
 
 def test_a_tensor_from_before_the_simulation_is_on_the_cpu():

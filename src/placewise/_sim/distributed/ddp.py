@@ -68,14 +68,14 @@ def _build_reducer(original: Any, ddp: Any, parameters: list[torch.Tensor], *res
     original(ddp, parameters, *rest)
     if ddp.mixed_precision is not None or ddp._use_python_reducer:
         return  # These hook the parameters in ways of their own.
-    _reduced[ddp] = list(parameters)
-    for parameter in parameters:
+    _reduced[ddp] = [parameter for parameter in parameters if not parameter.is_inference()]
+    for parameter in _reduced[ddp]:
         _accumulator_notes(parameter)[_HOOKED] = True
 
 
 def _accumulator_notes(parameter: torch.Tensor) -> Any:
     """The reducer keeps each accumulator alive, and so its notes, until the parameter drops it."""
-    with unseen():
+    with unseen(), torch.inference_mode(False):
         return get_gradient_edge(parameter).node.metadata
 
 
