@@ -35,7 +35,7 @@ def _by_shards(func: Any, operands: dict[str, Any], given: dict[str, Any]) -> to
         raise not_simulated("context parallelism", "It is built on CUDA's attention kernels.")
 
     query = operands["query"]
-    kept = [
+    kept: list[Any] = [
         p if p.is_shard() and p.dim < query.dim() - 2 else Replicate() for p in query.placements
     ]
 
