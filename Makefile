@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint bench clean
+.PHONY: demo test test-slow sweeps lint bench clean
 
 # Trains on the machine's accelerator if it has one, and else on a simulated GPU.
 demo: $(VENV)/.demo
@@ -15,7 +15,10 @@ test: $(VENV)/.test
 	$(BIN)/python -m pytest -m "not slow" -rfEs $(ARGS)
 
 test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest -m slow -rfEs $(ARGS)
+	$(BIN)/python -m pytest -m slow -rfEs --ignore tests/sim/test_sweeps.py $(ARGS)
+
+sweeps: $(VENV)/.dev
+	$(BIN)/python -m pytest -rfEsP tests/sim/test_sweeps.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

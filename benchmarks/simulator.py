@@ -1,5 +1,6 @@
 """What simulation costs: tiny operators, a small layer, a real model and a whole run."""
 
+import functools
 import os
 import subprocess
 import sys
@@ -21,14 +22,14 @@ def on_cpu(build: Builder) -> Timer:
     return timer(build("cpu"))
 
 
-def simulated(build: Builder) -> Timer:
+def simulated(build: Builder, record: bool = False) -> Timer:
     with placewise.simulate():
         run = timer(build("cuda"))
 
     def in_simulation(calls: int) -> float:
-        with placewise.simulate():
+        with placewise.simulate(record=record):
             if calls > 1:
-                run(1)  # A simulation's first calls start CUDA.
+                run(1)  # Short work would be swamped by the start of CUDA.
             return run(calls)
 
     return in_simulation
@@ -54,7 +55,9 @@ def tiny_operators() -> Iterator[Row]:
     for name, statement in statements.items():
         build = repeated(statement)
         best = best_of({"cpu": on_cpu(build), "gpu": simulated(build)}, seconds=0.02)
-        yield row(f"Simulated {name}, 4 by 4", "plain CPU", best["gpu"] / 100, best["cpu"] / 100, 3.5)
+        yield row(
+            f"Simulated {name}, 4 by 4", "plain CPU", best["gpu"] / 100, best["cpu"] / 100, 3.5
+        )
 
 
 def training_step(model: torch.nn.Module, loss: Work, dtype: torch.dtype | None = None) -> Work:
@@ -88,17 +91,31 @@ def language_model(device: str, dtype: torch.dtype | None = None) -> Work:
     return training_step(model, lambda: model(tokens, labels=tokens).loss, dtype)
 
 
-def training() -> Iterator[Row]:
-    best = best_of({"cpu": on_cpu(small_layer), "gpu": simulated(small_layer)}, seconds=0.05)
-    yield row("Simulated AdamW step, width-64 layer", "plain CPU", best["gpu"], best["cpu"], 1.5)
+def small_training() -> Iterator[Row]:
+    timers = {
+        "cpu": on_cpu(small_layer),
+        "Simulated": simulated(small_layer),
+        "Recorded": simulated(small_layer, record=True),
+    }
+    best = best_of(timers, rounds=30, seconds=0.1)
+    for name, at_most in [("Simulated", 1.5), ("Recorded", 3.5)]:
+        yield row(
+            f"{name} AdamW step, width-64 layer", "plain CPU", best[name], best["cpu"], at_most
+        )
 
-    timers = {"cpu": on_cpu(language_model), "float32": simulated(language_model)}
+
+def large_training() -> Iterator[Row]:
+    variants = {
+        "Simulated distilgpt2 step": (simulated(language_model), 1.1),
+        "Recorded distilgpt2 step": (simulated(language_model, record=True), 1.15),
+    }
     for name in ("float16", "bfloat16"):
-        timers[name] = simulated(lambda device, n=name: language_model(device, getattr(torch, n)))
-    best = best_of(timers, rounds=3)
-    for name, at_most in [("float32", 1.1), ("float16", 1.5), ("bfloat16", 1.5)]:
-        work = f"Simulated distilgpt2 step, {name}"
-        yield row(work, "plain CPU, float32", best[name], best["cpu"], at_most)
+        build = functools.partial(language_model, dtype=getattr(torch, name))
+        variants[f"Simulated distilgpt2 step, {name} autocast"] = simulated(build), 1.5
+    timers = {name: run for name, (run, _) in variants.items()}
+    best = best_of({"cpu": on_cpu(language_model), **timers}, rounds=4)
+    for name, (_, at_most) in variants.items():
+        yield row(name, "plain CPU, float32", best[name], best["cpu"], at_most)
 
 
 def peak_memory() -> Iterator[Row]:
@@ -133,7 +150,7 @@ def whole_run() -> Iterator[Row]:
 
 def rows() -> Iterator[Row]:
     # First, since a child's peak starts at its parent's size.
-    for group in (peak_memory, whole_run, tiny_operators, training):
+    for group in (peak_memory, whole_run, tiny_operators, small_training, large_training):
         yield from group()
 
 

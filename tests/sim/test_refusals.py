@@ -19,6 +19,7 @@ def cpu(*shape, **options):
 
 REFUSED = [
     (lambda: torch.add(gpu(2), other=cpu(2)), "cuda:0 and cpu"),
+    (lambda: torch.add(gpu(), 1, out=cpu()), "cuda:0 and cpu"),
     (lambda: cpu(2) ** gpu(2), "cuda:0 and cpu"),
     (lambda: gpu(2) + gpu(index=1), "cuda:0 and cuda:1"),
     (lambda: cpu().__iadd__(gpu()), "cuda:0 and cpu"),

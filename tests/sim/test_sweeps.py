@@ -20,7 +20,8 @@ def output_of(script, *arguments):
 @pytest.mark.parametrize("sweep", ["values", "paths", "dtypes", "modules"])
 def test_torchs_own_samples(sweep):
     pytest.importorskip("expecttest")
-    assert "(0 faults)" in output_of(HERE / "sweeps/opinfo.py", sweep)
+    print(counts := output_of(HERE / "sweeps/opinfo.py", sweep))
+    assert "(0 faults)" in counts
 
 
 @pytest.mark.skipif(
@@ -28,7 +29,8 @@ def test_torchs_own_samples(sweep):
     reason="needs a CUDA build of torch with no driver",
 )
 def test_the_checks_of_a_cuda_build():
-    assert output_of(HERE / "sweeps/cuda_checks.py").endswith("\n0 faults\n")
+    print(counts := output_of(HERE / "sweeps/cuda_checks.py"))
+    assert counts.endswith("\n0 faults\n")
 
 
 def test_the_table_is_what_the_tool_derives():

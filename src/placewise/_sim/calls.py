@@ -1,5 +1,6 @@
 """Running one builtin call: find its device, choose the fast or the exact path, tag the results."""
 
+import enum
 from typing import Any
 
 import torch
@@ -23,41 +24,44 @@ from .rules.verdict import Operand, Refusal
 from .torch_private import C, any_autocast, dispatch_depth, keys_kept, unseen
 
 
+class _Path(enum.IntEnum):
+    DIRECT = enum.auto()
+    EXACT = enum.auto()  # under the dispatch mode, which sees each operator
+    JUDGED = enum.auto()  # and compares its devices
+
+
 def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a call whose results are on the device of its tensors."""
     machine = current()
-    plan = plans[func]
     tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
     if not tensors:
         index = machine.checked(None) if machine.default_on_gpu else HOST
         return run_on(Placement(index, How.DEFAULTED, user_site()), func, args, kwargs)
+    plan = plans[func]
     with unseen():
         placements = list(map(placement_of, tensors))
-        source = first_gpu(placements)
         for watcher in machine.watchers:
             watcher.calling(plan.name, tensors)
+        source = first_gpu(placements)
         if source is None:
             source = next((p for t, p in zip(tensors, placements, strict=True) if t.dim()), None)
-            target, exact = (source or placements[0]).for_result(), False
+            target, path = (source or placements[0]).for_result(), _Path.DIRECT
         else:
             mixed = False
             for tensor, placement in zip(tensors, placements, strict=True):
                 if placement.index >= state.ready_gpus:
                     _require_present(machine, tensor, placement)
                 mixed |= placement.index != source.index
-            target = source.derived
-            exact = (
-                plan.exact or tensors[0].dtype in plan.exact_dtypes or any(map(is_wrapper, tensors))
-            )
-            if mixed:
+            if plan.rule:
                 _apply_rule(plan, args, kwargs)
-                if plan.follows_first:
-                    target = placements[0].for_result()
-                elif not _is_scalar_arithmetic(plan, tensors, placements):
-                    return _execute(machine, plan, target, func, args, kwargs, True, True)
-            elif plan.rule:
-                _apply_rule(plan, args, kwargs)
-    return _execute(machine, plan, target, func, args, kwargs, exact, False)
+            target, path = source.derived, _path_within_a_gpu(plan, tensors)
+            if mixed and plan.follows_first:
+                target = placements[0].for_result()
+            elif mixed and (
+                "out" in kwargs or not _is_scalar_arithmetic(plan, tensors, placements)
+            ):
+                path = _Path.JUDGED
+    return _execute(plan, target, path, func, args, kwargs)
 
 
 def run_on(target: Placement, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -67,7 +71,7 @@ def run_on(target: Placement, func: Any, args: tuple[Any, ...], kwargs: dict[str
     if current().watchers and not exact:  # A GPU tensor that is read as a number is a wait.
         with unseen():
             exact = first_gpu(map(placement_of, tensors_in((*args, *kwargs.values())))) is not None
-    return _execute(current(), plan, target, func, args, kwargs, exact, False)
+    return _execute(plan, target, _Path.EXACT if exact else _Path.DIRECT, func, args, kwargs)
 
 
 def made_on(target: Placement, result: Any) -> Any:
@@ -77,38 +81,35 @@ def made_on(target: Placement, result: Any) -> Any:
     return result
 
 
-def _execute(
-    machine: Machine,
-    plan: Plan,
-    target: Placement,
-    func: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    exact: bool,
-    mixed: bool,
-) -> Any:
+def _path_within_a_gpu(plan: Plan, tensors: list[torch.Tensor]) -> _Path:
+    exact = plan.exact or tensors[0].dtype in plan.exact_dtypes or any(map(is_wrapper, tensors))
+    if exact or (plan.nondeterministic and C._get_deterministic_algorithms()):
+        return _Path.EXACT
+    return _Path.DIRECT
+
+
+def _execute(plan: Plan, target: Placement, path: _Path, func: Any, args: Any, kwargs: Any) -> Any:
     if plan.random or "generator" in kwargs:
         refuse(random_streams.check_generator(plan.name, target, args, kwargs))
     if target.index == HOST:
-        return _call(plan, target, func, args, kwargs, exact, mixed)
+        return _call(plan, target, path, func, args, kwargs)
     state.operations += 1
-    if machine.watchers and not _is_quiet(plan, args, kwargs):
-        exact = True
-    if plan.nondeterministic and C._get_deterministic_algorithms():
-        exact = True
+    if current().watchers and not _is_quiet(plan, args, kwargs):
+        path = max(path, _Path.EXACT)
     try:
         if not any_autocast():
-            return _call(plan, target, func, args, kwargs, exact, mixed)
+            return _call(plan, target, path, func, args, kwargs)
         with keys_kept():
             autocast.switch_to_gpu()
-            exact = exact or (plan.heavy and autocast.is_on())
-            return _call(plan, target, func, args, kwargs, exact, mixed)
+            if plan.heavy and autocast.is_on():
+                path = max(path, _Path.EXACT)
+            return _call(plan, target, path, func, args, kwargs)
     except RuntimeError as error:
         if not kernels.cpu_lacks_kernel(error):
             raise
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return _call(plan, target, func, args, kwargs, False, False)
+            return _call(plan, target, _Path.DIRECT, func, args, kwargs)
 
         result = kernels.make_up_for(error, plan.name.removeprefix("aten::"), call, args, kwargs)
         if result is None:
@@ -124,17 +125,9 @@ def _is_quiet(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
     return plan.name.startswith("_foreach_") or not tensors_in((*args[1:], *kwargs.values()))
 
 
-def _call(
-    plan: Plan,
-    target: Placement,
-    func: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    exact: bool,
-    mixed: bool,
-) -> Any:
-    if exact:
-        with exactly(target, judging=mixed):
+def _call(plan: Plan, target: Placement, path: _Path, func: Any, args: Any, kwargs: Any) -> Any:
+    if path is not _Path.DIRECT:
+        with exactly(target, judging=path is _Path.JUDGED):
             result = func(*args, **kwargs)
         if plan.heavy:
             kernels.note_half_graph(result)

@@ -68,7 +68,8 @@ def gradients(result, inputs):
     inputs = [t for t in tensors(inputs) if t.requires_grad]
     if not outputs or not inputs:
         return []
-    found = torch.autograd.grad(outputs, inputs, [torch.ones_like(t) for t in outputs], True, False, None, True)  # fmt: skip
+    seeds = [torch.ones_like(t) for t in outputs]
+    found = torch.autograd.grad(outputs, inputs, seeds, retain_graph=True, allow_unused=True)
     return [(g, t) for g, t in zip(found, inputs, strict=True) if g is not None]
 
 
