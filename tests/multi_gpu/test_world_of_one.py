@@ -183,3 +183,16 @@ def test_torch_is_left_as_it_was_found():
         dist.all_reduce(gpu(1))
         dist.destroy_process_group()
     assert facts() == before
+
+
+def test_a_mesh_chooses_the_gpu_of_a_rank_that_named_only_a_device_id(monkeypatch):
+    from torch.distributed.device_mesh import init_device_mesh
+
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with pw.simulate(gpus=2):
+        start(device_id=torch.device("cuda:1"))
+        try:
+            init_device_mesh("cuda", (1,))
+            assert torch.cuda.current_device() == 1
+        finally:
+            dist.destroy_process_group()

@@ -101,19 +101,21 @@ class Machine:
         state.refresh()
 
     def checked(self, index: int | None) -> int:
-        """The index of a GPU that is present; the current one for `None` or a negative."""
+        """Start CUDA, and give the index of a GPU: the current one for `None` or a negative."""
         if self.forked or not self.started:
             torch.cuda.init()
-        if index is None or index < 0:
-            return self._selection.index
-        if index >= len(self._visible):
+        return self._selection.index if index is None or index < 0 else self.present(index)
+
+    def present(self, index: int) -> int:
+        """`index`, if there is such a GPU. Asking does not start CUDA."""
+        if index >= self.count():
             error = torch.AcceleratorError(
                 "CUDA error: invalid device ordinal\n"
                 "GPU device may be out of range, do you have enough GPUs?"
             )
             error.add_note(
                 f"placewise: cuda:{index} was asked for, and the last simulated GPU is "
-                f"cuda:{len(self._visible) - 1}."
+                f"cuda:{self.count() - 1}."
             )
             raise error
         return index

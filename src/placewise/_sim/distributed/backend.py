@@ -87,7 +87,9 @@ class ProcessGroupNCCL(_c10d.ProcessGroupGloo):  # type: ignore[misc,name-define
         if index is None:
             by_rank = communicator.names[communicator.rank] % machine.count()
             index = min(communicator.used, default=by_rank)
-        return Work([communicator.start(Step(call), machine.checked(index))], [])
+        # NCCL starts CUDA in C++ alone. Python still finds it unstarted, which is what makes a
+        # `DeviceMesh` choose this rank's GPU.
+        return Work([communicator.start(Step(call), machine.present(index))], [])
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         self.meet("the start of a group with a device_id", device.index).wait()
