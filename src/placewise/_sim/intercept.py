@@ -52,7 +52,10 @@ class Interceptor(TorchFunctionMode, modes.Ours):
             raise
 
 
-modes.use(Interceptor())
+_mode = Interceptor()
+# C++ looks the method up twice a call. Found on the instance, it is not bound afresh each time.
+vars(_mode)["__torch_function__"] = _mode.__torch_function__
+modes.use(_mode)
 
 
 def _one_gpu(plan: Plan, values: Iterable[Any], target: Any) -> Any:
