@@ -38,6 +38,8 @@ REFUSED = [
     (lambda: torch.sparse.mm(cpu(2, 2).to_sparse(), gpu(2, 2)), SAME),
     (lambda: gpu(2).quantile(cpu()), "q tensor must be on the same device"),
     (lambda: torch.ones(2, device="cuda", pin_memory=True), "Only dense CPU tensors"),
+    (lambda: torch.set_rng_state(torch.get_rng_state().cuda()), "must be a torch.ByteTensor"),
+    (lambda: torch.cuda.set_rng_state(gpu(16, dtype=torch.uint8)), "must be a torch.ByteTensor"),
     (lambda: gpu(2).apply_(abs), "only implemented on CPU tensors"),
 ]
 ACCEPTED = [

@@ -10,6 +10,7 @@ import torch
 
 from .machine import HOST, Machine, current, state
 from .placement import Placement, device_at, tensors_in
+from .refusal import refuse
 from .rules.verdict import Refusal, operands_of
 from .torch_private import unseen
 
@@ -58,9 +59,8 @@ class GpuGenerator(_HostGenerator):
 
     def set_state(self, new_state: torch.Tensor) -> "GpuGenerator":
         """Also takes the state of a real CUDA generator, as checkpoints hold them."""
+        require_on_cpu(new_state)
         with unseen():
-            if any(operand.on_gpu for operand in operands_of("new_state", new_state)):
-                raise TypeError("RNG state must be a torch.ByteTensor")
             if isinstance(new_state, torch.Tensor) and new_state.nbytes == _PHILOX_BYTES:
                 seed, offset = new_state.clone().view(torch.int64).tolist()
                 return self.manual_seed(seed).set_offset(offset)
@@ -82,6 +82,14 @@ class GpuGenerator(_HostGenerator):
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
         self.set_state(saved[2])
+
+
+def require_on_cpu(new_state: Any) -> None:
+    """`check_rng_state` in ATen/core/Generator.h: even a GPU's state is a CPU tensor."""
+    with unseen():
+        if state.machine and (given := [o for o in operands_of("state", new_state) if o.on_gpu]):
+            fix = "keep generator states on the CPU. A map_location moves them with the rest"
+            refuse(Refusal("RNG state must be a torch.ByteTensor", given, TypeError, fix))
 
 
 def default_generators(machine: Machine) -> tuple[GpuGenerator, ...]:

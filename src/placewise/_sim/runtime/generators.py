@@ -10,7 +10,7 @@ from ..machine import HOST, as_device, current
 from ..patches import Patches
 from ..placement import placement_of
 from ..plans import handles
-from ..random_streams import GpuGenerator, default_generators
+from ..random_streams import GpuGenerator, default_generators, require_on_cpu
 from ..torch_private import C
 from .classes import class_stand_in
 
@@ -50,7 +50,14 @@ def _fused_dropout(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return result, mask.view(torch.uint8)
 
 
+def _set_host_state(original: Any, new_state: torch.Tensor) -> None:
+    require_on_cpu(new_state)
+    original(new_state)
+
+
 def install(patches: Patches) -> None:
+    for module in (torch, torch.random):
+        patches.wrap(module, "set_rng_state", _set_host_state)
     patches.set(torch, "Generator", _GENERATOR)
     patches.set(torch.cuda, "default_generators", _DefaultGenerators())
     patches.provide(
