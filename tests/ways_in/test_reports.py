@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -161,7 +162,7 @@ def test_pytest_fails_each_test_at_its_end(python, write, tmp_path):
     write("test_suite.py", SUITE)
     options = ["--simulate-gpus=1", "--simulate-keep-going", "--simulate-report=r.json"]
     done = python("-m", "pytest", *options, "test_suite.py")
-    assert "3 failed, 2 passed, 1 xfailed, 1 error" in done.stdout
+    assert re.search(r"3 failed, 2 passed, 1 xfailed, (\d+ warnings?, )?1 error", done.stdout)
     for text in [
         "placewise: 2 placement errors\n  1. test_suite.py:10",
         "reached the end",
