@@ -5,7 +5,7 @@ import numbers
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -171,6 +171,15 @@ def not_simulated(what: str, advice: str = "") -> NotSimulatedError:
         # A copy, since the raised one would keep the program's frames and tensors alive.
         state.machine.not_simulated.setdefault(str(error), NotSimulatedError(str(error)))
     return error
+
+
+def unsupported(what: str) -> Callable[..., NoReturn]:
+    """A stand-in for a function that needs `what`."""
+
+    def stand_in(*_: Any, **__: Any) -> NoReturn:
+        raise not_simulated(what)
+
+    return stand_in
 
 
 def _after_fork() -> None:

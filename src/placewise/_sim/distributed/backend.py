@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from ..machine import current, not_simulated
+from ..machine import current, not_simulated, unsupported
 from ..patches import Patches, wrapping
 from ..torch_private import C
 from .communicator import Communicator, Operation
@@ -157,12 +157,8 @@ def install(patches: Patches) -> None:
     patches.provide(_c10d, "_hash_tensors", _hash_tensors)
     symmetric = _c10d._SymmetricMemory
     for name in {"empty_strided_p2p", "rendezvous", "get_mempool_allocator"} & {*dir(symmetric)}:
-        refusing = wrapping(getattr(symmetric, name), _refuse_symmetric_memory)
+        refusing = wrapping(getattr(symmetric, name), unsupported("symmetric memory"))
         patches.set(symmetric, name, staticmethod(refusing))
-
-
-def _refuse_symmetric_memory(*_: Any, **__: Any) -> None:
-    raise not_simulated("symmetric memory")
 
 
 def _hash_tensors(tensors: list[torch.Tensor]) -> int:

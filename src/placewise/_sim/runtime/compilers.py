@@ -8,7 +8,7 @@ import torch
 
 from ..calls import made_on
 from ..exact import exactly
-from ..machine import as_device, current, not_simulated
+from ..machine import as_device, current, not_simulated, unsupported
 from ..patches import Patches
 from ..placement import first_gpu, placement_of, tensors_in
 from ..torch_private import C, unseen
@@ -72,23 +72,16 @@ def _run_eagerly(patches: Patches, dynamo: Any) -> None:
     frames = dynamo.eval_frame
     patches.set(frames, "_stance", frames.DynamoStance("force_eager"))
     patches.provide(frames, "_callback_from_stance", lambda callback: None)
-    patches.wrap(dynamo, "export", _refusing("torch._dynamo.export"))
+    patches.wrap(dynamo, "export", unsupported("torch._dynamo.export"))
     # Its tables of torch's functions, by identity, must not outlive the stand-ins in them.
     dynamo.trace_rules.clear_lru_cache()
     patches.on_undo(dynamo.trace_rules.clear_lru_cache)
 
 
-def _refusing(what: str) -> Any:
-    def refuse(*_: Any, **__: Any) -> None:
-        raise not_simulated(what)
-
-    return refuse
-
-
 def _refuse_export(patches: Patches, export: Any) -> None:
     for name in ("export", "export_for_training", "draft_export"):
         if hasattr(export, name):
-            patches.wrap(export, name, _refusing("torch.export"))
+            patches.wrap(export, name, unsupported("torch.export"))
 
 
 def _hide_triton(patches: Patches, probes: Any) -> None:
@@ -100,7 +93,7 @@ def _hide_triton(patches: Patches, probes: Any) -> None:
 
 
 def _refuse_triton(patches: Patches, jit: Any) -> None:
-    patches.wrap(jit.JITFunction, "run", _refusing("Triton kernels"))
+    patches.wrap(jit.JITFunction, "run", unsupported("Triton kernels"))
 
 
 def _refuse_cuda_sources(patches: Patches, extensions: Any) -> None:

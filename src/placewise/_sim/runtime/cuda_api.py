@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..machine import current, not_simulated, uuid_of
+from ..machine import current, not_simulated, unsupported, uuid_of
 from ..patches import Patches
 from ..torch_private import C
 
@@ -176,11 +176,7 @@ class _Runtime:
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("cuda"):
             raise AttributeError(name)
-
-        def unsupported(*_: Any) -> None:
-            raise not_simulated(f"the CUDA runtime's {name}")
-
-        return unsupported
+        return unsupported(f"the CUDA runtime's {name}")
 
 
 class _Markers(SimpleNamespace):

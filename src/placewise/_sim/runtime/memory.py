@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..machine import Machine, current, not_simulated
+from ..machine import Machine, current, not_simulated, unsupported
 from ..patches import Patches
 from ..report.allocator import Allocator, Block, Stat
 from ..report.footprint import Footprint
@@ -60,19 +60,12 @@ def install(patches: Patches) -> None:
         "_accelerator_resetAccumulatedStats": _reset_totals,
     }
     for feature, names in _UNSUPPORTED.items():
-        functions |= dict.fromkeys(names.split(), _refusing(feature))
+        functions |= dict.fromkeys(names.split(), unsupported(feature))
     for name, function in functions.items():
         patches.provide(C, name, function)
     # These answer by themselves until CUDA has started.
     patches.wrap(torch.cuda.memory, "memory_stats_as_nested_dict", _with_notice)
     patches.wrap(torch.accelerator.memory, "memory_stats", _with_notice)
-
-
-def _refusing(feature: str) -> Any:
-    def refuse(*_: Any, **__: Any) -> None:
-        raise not_simulated(feature)
-
-    return refuse
 
 
 def _allocator(index: int | None) -> AbstractContextManager[Allocator]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..machine import not_simulated
+from ..machine import unsupported
 from ..patches import Patches
 from ..torch_private import C
 from .classes import class_stand_in
@@ -49,22 +49,15 @@ def install(patches: Patches) -> None:
     # Nothing may reach a real driver.
     for name, value in list(vars(C).items()):
         if name.startswith(_DRIVER_PREFIXES) and isinstance(value, BuiltinFunctionType):
-            patches.provide(C, name, _refusing(f"torch._C.{name}"))
+            patches.provide(C, name, unsupported(f"torch._C.{name}"))
     for name in _DRIVER:
-        patches.provide(C, name, _refusing(f"torch._C.{name}"))
+        patches.provide(C, name, unsupported(f"torch._C.{name}"))
     for name in torch.cuda.tunable.__all__:
-        answer = (lambda: False) if name.endswith("is_enabled") else _refusing("TunableOp")
+        answer = (lambda: False) if name.endswith("is_enabled") else unsupported("TunableOp")
         patches.provide(torch.cuda.tunable, name, answer)
     for variable, value in _OPT_OUTS.items():
         if variable not in os.environ:
             patches.item(os.environ, variable, value)
-
-
-def _refusing(what: str) -> Any:
-    def refuse(*_: Any, **__: Any) -> None:
-        raise not_simulated(what)
-
-    return refuse
 
 
 def _refuse_public(patches: Patches, path: str, feature: str) -> None:
@@ -73,7 +66,7 @@ def _refuse_public(patches: Patches, path: str, feature: str) -> None:
     for module in modules:
         owner = getattr(owner, module)
     original = getattr(owner, name, None)
-    refuse = _refusing(f"{feature} (torch.{path})")
+    refuse = unsupported(f"{feature} (torch.{path})")
     if isinstance(original, type):
         stand_in = class_stand_in(original, refuse)
         if hasattr(original, "create"):
