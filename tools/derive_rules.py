@@ -1,8 +1,8 @@
 """Derive the table of per-operator device checks from the torchgen of the installed torch.
 
-Usage: derive_rules.py > src/placewise/_sim/rules/operators.tsv
+Usage: derive_rules.py > src/placewise/_sim/backends/cuda/rules/operators.tsv
 
-`placewise._sim.rules.table` says what the columns mean.
+`placewise._sim.backends.cuda.rules.table` says what the columns mean.
 """
 
 from pathlib import Path

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from ._check import DeviceMismatchError, check_same_device, same_device
-    from ._devices import (
+    from ._devices.precision import grad_scaler
+    from ._devices.resolve import (
         DeviceUnavailableError,
         device_index,
         memory,
@@ -17,13 +18,12 @@ if TYPE_CHECKING:
         set_device,
         synchronize,
     )
-    from ._distributed import World, init_distributed
-    from ._move import to_device
-    from ._precision import grad_scaler
+    from ._distributed.world import World, init_distributed
+    from ._move.to_device import to_device
     from ._sim.errors import NotSimulatedError
     from ._sim.simulation import simulate
-    from ._stage import Stage
-    from ._tree import register
+    from ._stage.stage import Stage
+    from ._tree.walk import register
 
 __all__ = [
     "DeviceMismatchError",
@@ -47,22 +47,22 @@ __all__ = [
 
 _HOMES = {
     "DeviceMismatchError": "._check",
-    "DeviceUnavailableError": "._devices",
+    "DeviceUnavailableError": "._devices.resolve",
     "NotSimulatedError": "._sim.errors",
-    "Stage": "._stage",
-    "World": "._distributed",
+    "Stage": "._stage.stage",
+    "World": "._distributed.world",
     "check_same_device": "._check",
-    "device_index": "._devices",
-    "grad_scaler": "._precision",
-    "init_distributed": "._distributed",
-    "memory": "._devices",
-    "register": "._tree",
-    "resolve": "._devices",
+    "device_index": "._devices.resolve",
+    "grad_scaler": "._devices.precision",
+    "init_distributed": "._distributed.world",
+    "memory": "._devices.resolve",
+    "register": "._tree.walk",
+    "resolve": "._devices.resolve",
     "same_device": "._check",
-    "set_device": "._devices",
+    "set_device": "._devices.resolve",
     "simulate": "._sim.simulation",
-    "synchronize": "._devices",
-    "to_device": "._move",
+    "synchronize": "._devices.resolve",
+    "to_device": "._move.to_device",
 }
 
 if not TYPE_CHECKING:

@@ -9,12 +9,12 @@ from typing import Any, ParamSpec, TypeVar, overload
 import torch
 from torch import Tensor
 
-from ._kinds import ATOMS, Role
-from ._layouts import Entries
-from ._slots import loose_tensors, slots_of
 from ._torch_private import uncompiled
-from ._traced import traced_devices
-from ._tree import Node, walk
+from ._tree.classify import ATOMS, Role
+from ._tree.compiled import traced_devices
+from ._tree.containers import Entries
+from ._tree.module_state import loose_tensors, slots_of
+from ._tree.walk import Node, walk
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")

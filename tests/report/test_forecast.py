@@ -5,9 +5,9 @@ import torch
 from torch.nn import functional as F
 
 import placewise as pw
-from placewise._sim.placement import tensors_in
-from placewise._sim.report.forecast import least_bytes
-from placewise._sim.watcher import Watcher
+from placewise._sim.analysis.output_size import least_bytes
+from placewise._sim.core.events import Watcher
+from placewise._sim.core.placement import tensors_in
 
 
 class Comparison(Watcher):

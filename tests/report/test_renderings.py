@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import placewise as pw
-from placewise._sim.report import destination
+from placewise._sim.analysis.timeline import History
+from placewise._sim.report import output
 from placewise._sim.report.entries import Report
-from placewise._sim.report.history import History
-from placewise._sim.report.merging import merged
-from placewise._sim.report.page import page_of
+from placewise._sim.report.html import page_of
+from placewise._sim.report.merge import merged
 
 SAMPLE = json.loads(Path(__file__).with_name("sample.json").read_text())
 FORMAT = Path(__file__).parents[2] / "docs/report-format.md"
@@ -121,5 +121,5 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
     path.write_text("old")
     monkeypatch.setattr(os, "fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        destination.write(Report.from_json(SAMPLE), destination.checked(str(path)))
+        output.write(Report.from_json(SAMPLE), output.checked(str(path)))
     assert (os.listdir(tmp_path), path.read_text()) == (["r.json"], "old")

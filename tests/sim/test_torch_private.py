@@ -5,7 +5,7 @@ import gc
 import torch
 from torch.overrides import TorchFunctionMode
 
-from placewise._sim import torch_private
+from placewise._sim.core import torch_private
 
 
 def test_a_storage_keeps_its_python_attributes():

@@ -18,7 +18,7 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def _run(options: argparse.Namespace) -> int:
-    from .._devices import DeviceUnavailableError
+    from placewise._devices.resolve import DeviceUnavailableError
 
     status = 0
     for section in (_versions, _devices, _choice, _stage_choices, _launch):
@@ -38,7 +38,7 @@ def _versions() -> Iterator[str]:
 
 
 def _devices() -> Iterator[str]:
-    from .._backends import present
+    from placewise._devices.accelerator import present
 
     yield "devices:"
     for device in present():
@@ -46,9 +46,9 @@ def _devices() -> Iterator[str]:
 
 
 def _facts(device: "torch.device") -> Iterator[str]:
-    from .._backends import backend
-    from .._devices import memory
-    from .._precision import PRECISION_NAMES, settle_precision
+    from placewise._devices.accelerator import backend
+    from placewise._devices.precision import PRECISION_NAMES, settle_precision
+    from placewise._devices.resolve import memory
 
     if device.type == "cpu":
         yield platform.machine()
@@ -63,8 +63,8 @@ def _facts(device: "torch.device") -> Iterator[str]:
 
 
 def _choice() -> Iterator[str]:
-    from .._backends import why_absent
-    from .._devices import DEVICE_VARIABLE, choose, locate
+    from placewise._devices.accelerator import why_absent
+    from placewise._devices.resolve import DEVICE_VARIABLE, choose, locate
 
     request, variable = choose(DEVICE_VARIABLE)
     if variable is not None:
@@ -77,7 +77,7 @@ def _choice() -> Iterator[str]:
 
 
 def _stage_choices() -> Iterator[str]:
-    from .._devices import choose, locate
+    from placewise._devices.resolve import choose, locate
 
     for name in sorted(os.environ):
         if (match := re.fullmatch(r"PLACEWISE_(.+)_DEVICE", name)) and choose(name).variable:
@@ -85,7 +85,7 @@ def _stage_choices() -> Iterator[str]:
 
 
 def _launch() -> Iterator[str]:
-    from .._launchers import detect
+    from placewise._distributed.launchers import detect
 
     launch = detect(os.environ)
     if launch.launcher is not None:

@@ -11,9 +11,10 @@ import signal
 import subprocess
 import sys
 
-from .._sim.options import MODELS, Options
-from .._sim.processes import children, summary
-from .._sim.report import destination
+from placewise._sim.children import environment
+from placewise._sim.options import MODELS, Options
+from placewise._sim.report import output
+from placewise._sim.run import summary
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -50,7 +51,7 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     try:
-        files = [destination.checked(file) for file in arguments.report]
+        files = [output.checked(file) for file in arguments.report]
         options = Options.checked(
             arguments.gpus, arguments.model, arguments.memory, arguments.keep_going, bool(files)
         )
@@ -60,8 +61,8 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     print(summary.first_line(options), file=sys.stderr, flush=True)
     if os.name != "posix":
         return _run_as_child(command, options, files)
-    variables = {**children.variables(options), children.PROGRAM_PID: str(os.getpid())}
-    variables[children.REPORT_FILES] = json.dumps(files)
+    variables = {**environment.variables(options), environment.PROGRAM_PID: str(os.getpid())}
+    variables[environment.REPORT_FILES] = json.dumps(files)
     os.execve(sys.executable, command, {**os.environ, **variables})
 
 
@@ -99,8 +100,8 @@ def _interpreter_flags() -> list[str]:
 
 def _run_as_child(command: list[str], options: Options, files: list[str]) -> int:
     """For Windows, where `exec` would hand the prompt back while the program still runs."""
-    from .._sim.processes.program import conclude
-    from .._sim.processes.run import Run
+    from placewise._sim.run.program import conclude
+    from placewise._sim.run.run import Run
 
     run = Run(options)
     # The console sends Ctrl-C to the program too, which decides what becomes of it.

@@ -7,9 +7,9 @@ import sys
 import textwrap
 from pathlib import Path
 
-from .._verify import survey
-from .._verify.probes import topics
-from .._verify.record import Record, RecordError
+from placewise._verify import survey
+from placewise._verify.probes import topics
+from placewise._verify.record import Record, RecordError
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:

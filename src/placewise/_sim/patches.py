@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-from .frames import hide_own_frames
-from .imports import when_imported
-from .machine import state
+from .core.frames import hide_own_frames
+from .core.machine import state
+from .import_hooks import when_imported
 
 _ABSENT = object()
 

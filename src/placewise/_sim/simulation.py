@@ -11,20 +11,21 @@ from typing import Any, Self, TypeVar, cast
 
 import torch
 
-from . import modes, runtime
+from . import install
+from .analysis.mistakes import as_exception_group
+from .analysis.recorder import Recorder
+from .backends.cuda import fused_kernels  # noqa: F401 (It registers handlers.)
+from .children import environment, inbox
+from .children.exits import after_exit_handlers
+from .children.receiving import Gathering
+from .core.machine import Machine, state
+from .dispatch import mode_stack
+from .dispatch.dispatch_mode import clear_dispatch_stack
 from .errors import NotSimulatedError
-from .exact import clear_dispatch_stack
-from .machine import Machine, state
 from .options import Options
 from .patches import Patches
-from .processes import channel, children
-from .processes.exits import after_exit_handlers
-from .processes.gathering import Gathering
-from .report import composites  # noqa: F401 (It registers handlers.)
 from .report.entries import COLLECTED, Error, Report
-from .report.merging import merged
-from .report.mistakes import as_exception_group
-from .report.recorder import Recorder
+from .report.merge import merged
 from .report.terminal import error_lines
 
 NEWEST_TESTED_TORCH = (2, 14)
@@ -92,13 +93,13 @@ class Simulation:
                 self._operations, self._running = -state.operations, True
                 _stack.append(self)
                 if len(_stack) == 1:
-                    runtime.install(_torch_patches)
+                    install.install(_torch_patches)
                 if self.has_findings:
                     self._start_finding()
                 state.machine = self.machine
                 state.refresh()
-                modes.attach()
-                children.install(self)
+                mode_stack.attach()
+                environment.install(self)
         except BaseException:
             self.stop()
             raise
@@ -109,7 +110,7 @@ class Simulation:
         if not self.of_run:
             self._children = Gathering()
             self.patches.on_undo(functools.partial(self._children.close, keep_reports=True))
-            self.patches.item(os.environ, channel.ADDRESS, self._children.address)
+            self.patches.item(os.environ, inbox.ADDRESS, self._children.address)
 
     def stop(self) -> None:
         """End the simulation. Doing so twice is harmless."""
@@ -130,10 +131,10 @@ class Simulation:
             state.refresh()
             clear_dispatch_stack()
             if not _stack:
-                modes.detach()
+                mode_stack.detach()
                 _torch_patches.undo()
-            elif modes.is_attached():
-                modes.attach()  # An interrupt may have lost the mode.
+            elif mode_stack.is_attached():
+                mode_stack.attach()  # An interrupt may have lost the mode.
 
     def __enter__(self) -> Self:
         return self.start()
@@ -211,7 +212,7 @@ def _detach_at_exit() -> None:
     Under any function mode `torch.no_grad()` imports `torch._C`, and torch crashes when that
     fails, as it does in a finalizer while Python shuts down.
     """
-    after_exit_handlers(modes.detach)
+    after_exit_handlers(mode_stack.detach)
 
 
 @functools.cache

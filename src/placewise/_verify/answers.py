@@ -8,8 +8,8 @@ from importlib import import_module
 import torch
 
 from . import probes
+from .normalize import normalised
 from .probes import Inapplicable, Probes
-from .wording import normalised
 
 
 def probes_of(topic: str) -> Probes:

@@ -9,8 +9,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from .._sim.options import MODELS
-from .._sim.processes.children import unsimulated_environment
+from placewise._sim.children.environment import unsimulated_environment
+from placewise._sim.options import MODELS
+
 from .probes import topics
 from .record import Machine
 

@@ -32,7 +32,7 @@ def _describe_machine() -> dict[str, Any]:
 def _gpus(simulated: dict[str, Any] | None, topic: str) -> contextlib.AbstractContextManager[Any]:
     if simulated is None:
         return contextlib.nullcontext()
-    from .._sim.simulation import simulate
+    from placewise._sim.simulation import simulate
 
     return simulate(**simulated, record=needs_recording(topic))
 

@@ -16,8 +16,8 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import placewise
-from placewise._sim import calls
-from placewise._sim.watcher import Watcher
+from placewise._sim.core.events import Watcher
+from placewise._sim.dispatch import calls
 
 GPU = torch.device("cuda", 0)
 CPU = torch.device("cpu")

@@ -1,0 +1,1 @@
+"""Naming a device, asking it questions, and choosing a precision for it."""

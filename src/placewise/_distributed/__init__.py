@@ -1,0 +1,1 @@
+"""`init_distributed`: joining the job that a launcher has started."""

@@ -1,0 +1,151 @@
+"""Reading this process's place in a job from the variables that its launcher set."""
+
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from . import slurm
+
+
+class Launcher(NamedTuple):
+    """A launcher, and the names of its variables."""
+
+    name: str
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str = ""  # May be unset.
+
+
+def _mpi(name: str, prefix: str) -> Launcher:
+    fields = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
+    return Launcher(name, *(f"{prefix}_COMM_WORLD_{field}" for field in fields))
+
+
+TORCHRUN = Launcher("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_HYDRA = Launcher("MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+_SRUN = Launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+# A launcher inherits the variables of any that started it, so the innermost comes first.
+_LAUNCHERS = (
+    TORCHRUN,
+    _mpi("Open MPI", "OMPI"),
+    _mpi("MVAPICH", "MV2"),
+    _mpi("MVAPICH", "MVP"),
+    _HYDRA,
+    _SRUN,
+)
+
+_TORCH_DEFAULT_PORT = 29500
+# Below the range from which Linux gives ports to outgoing connections.
+_DERIVED_PORTS = range(20000, 29000)
+
+
+class Launch(NamedTuple):
+    """This process's place in its job."""
+
+    launcher: Launcher | None = None
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int | None = 1  # None if the launcher does not say.
+
+    @property
+    def fewest_local_ranks(self) -> int:
+        return self.local_size or self.local_rank + 1
+
+
+def detect(environ: Mapping[str, str]) -> Launch:
+    """The launch that `environ` describes, from one launcher's variables alone."""
+    environ = _without_blanks(environ)
+    for launcher in _LAUNCHERS:
+        if _started_us(launcher, environ):
+            return _read(launcher, environ)
+    return Launch()
+
+
+def meeting_point(launch: Launch, environ: Mapping[str, str]) -> dict[str, str]:
+    """`MASTER_ADDR` and `MASTER_PORT`, as set or else as every rank can work them out."""
+    environ = _without_blanks(environ)
+    if launch.launcher is TORCHRUN:
+        _require(TORCHRUN, environ, "MASTER_ADDR", "MASTER_PORT")
+    address = environ.get("MASTER_ADDR") or _default_address(launch, environ)
+    port = environ.get("MASTER_PORT") or str(_default_port(launch, environ))
+    if not port.isdecimal() or int(port) > 65535 or (int(port) == 0 and launch.size > 1):
+        raise ValueError(f"MASTER_PORT={port!r} is not a port from 1 to 65535.")
+    return {"MASTER_ADDR": address, "MASTER_PORT": port}
+
+
+def _without_blanks(environ: Mapping[str, str]) -> dict[str, str]:
+    return {name: value.strip() for name, value in environ.items() if value.strip()}
+
+
+def _started_us(launcher: Launcher, environ: Mapping[str, str]) -> bool:
+    if launcher is _SRUN:
+        return slurm.is_task(environ)
+    if launcher is _HYDRA and launcher.local_rank not in environ and _SRUN.rank in environ:
+        return False  # `srun --mpi=pmi2` sets PMI_RANK and PMI_SIZE too.
+    return any(name in environ for name in (launcher.rank, launcher.size, launcher.local_rank))
+
+
+def _read(launcher: Launcher, environ: Mapping[str, str]) -> Launch:
+    names = launcher.rank, launcher.size, launcher.local_rank
+    _require(launcher, environ, *names)
+    rank, size, local_rank = (_number(name, environ) for name in names)
+    orders = [(launcher.rank, launcher.size), (launcher.local_rank, launcher.size)]
+    local_size = slurm.tasks_on_this_node(environ) if launcher is _SRUN else None
+    if launcher.local_size in environ:
+        local_size = _number(launcher.local_size, environ)
+        orders.append((launcher.local_rank, launcher.local_size))
+        if local_size > size:
+            raise ValueError(
+                f"{launcher.local_size}={local_size} contradicts {launcher.size}={size}: one "
+                "machine cannot have more ranks than the job."
+            )
+    for lesser, greater in orders:
+        if int(environ[lesser]) >= int(environ[greater]):
+            raise ValueError(
+                f"{lesser}={environ[lesser]} contradicts {greater}={environ[greater]}: ranks "
+                "count from 0 and must be less than their number."
+            )
+    return Launch(launcher, rank, size, local_rank, local_size)
+
+
+def _require(launcher: Launcher, environ: Mapping[str, str], *names: str) -> None:
+    if missing := [name for name in names if name not in environ]:
+        own = (launcher.rank, launcher.size, launcher.local_rank)
+        found = ", ".join(f"{name}={environ[name]}" for name in own if name in environ)
+        raise ValueError(
+            f"The variables of {launcher.name} are half set: found {found}, but not "
+            f"{', '.join(missing)}. Set what is missing, or unset the others to run alone."
+        )
+
+
+def _number(name: str, environ: Mapping[str, str]) -> int:
+    if not environ[name].isdecimal():
+        raise ValueError(f"{name}={environ[name]!r} is not a whole number from 0 up.")
+    return int(environ[name])
+
+
+def _default_address(launch: Launch, environ: Mapping[str, str]) -> str:
+    if launch.launcher is _SRUN:
+        _require(_SRUN, environ, "SLURM_STEP_NODELIST")
+        return slurm.first_host(environ["SLURM_STEP_NODELIST"])
+    if launch.size in (1, launch.local_size):
+        return "127.0.0.1"
+    raise ValueError(
+        f"MASTER_ADDR is not set, and the {launch.size} ranks may not all be on this machine. "
+        "Set it to the host of rank 0, and have mpirun pass it on (-x or -genv)."
+    )
+
+
+def _default_port(launch: Launch, environ: Mapping[str, str]) -> int:
+    """A port that differs between jobs, since several may share a machine."""
+    if launch.launcher is _SRUN:
+        _require(_SRUN, environ, "SLURM_JOB_ID")
+        # Neighbouring jobs, and the steps of one job, get different ports.
+        job = _number("SLURM_JOB_ID", environ) * 97 + _number("SLURM_STEP_ID", environ)
+    elif "PMIX_NAMESPACE" in environ:  # Open MPI's name for the job.
+        job = zlib.crc32(environ["PMIX_NAMESPACE"].encode())
+    else:
+        return _TORCH_DEFAULT_PORT
+    return _DERIVED_PORTS[job % len(_DERIVED_PORTS)]

@@ -1,0 +1,1 @@
+"""`to_device`: moving batches, modules and optimizers."""

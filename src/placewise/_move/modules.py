@@ -1,0 +1,75 @@
+"""Moving modules and optimizers for good, as `Module.to` does, but all or nothing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from placewise._torch_private import accepts_data, swap_contents
+from placewise._tree.module_state import Owner, Slot, slots_of, submodules
+
+from .convert import Transfer, name_leaf
+from .module_overrides import Followers
+
+
+@contextmanager
+def outside_autograd() -> Iterator[None]:
+    """Tensors made here have no history, and can be trained even if the caller is inferring."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def replace_values(
+    parameter: torch.Tensor, values: torch.Tensor, grad: torch.Tensor | None
+) -> None:
+    """Give a parameter new values and keep its identity, on which ties and optimizers rest."""
+    if accepts_data(parameter, values):
+        parameter.grad = None
+        parameter.data = values
+    else:
+        values.requires_grad = parameter.requires_grad
+        swap_contents(parameter, values)
+    parameter.grad = grad
+
+
+class InPlaceMove:
+    """Makes every copy first, so that a failure leaves each owner as it was."""
+
+    def __init__(self, transfer: Transfer) -> None:
+        self._transfer = transfer
+        self._modules: list[torch.nn.Module] = []
+        self._slots: list[Slot] = []
+        self._parameters: dict[int, tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = {}
+
+    def prepare(self, owner: Owner, path: str) -> None:
+        self._modules += submodules(owner)
+        with outside_autograd():
+            for slot in slots_of(owner, path):
+                try:
+                    self._copy(slot)
+                except Exception as error:
+                    name_leaf(error, slot.path)
+                    raise
+                self._slots.append(slot)
+
+    def commit(self) -> None:
+        if not self._slots and not self._modules:
+            return
+        transfer = self._transfer
+        with outside_autograd():
+            for parameter, values, grad in self._parameters.values():
+                replace_values(parameter, values, grad)
+            for slot in self._slots:
+                slot.put(transfer.done[id(slot.tensor)])
+            Followers(self._modules).follow(transfer)
+
+    def _copy(self, slot: Slot) -> None:
+        tensor, transfer = slot.tensor, self._transfer
+        if not slot.is_parameter:
+            if id(tensor) not in transfer.done:
+                transfer.done[id(tensor)] = transfer.convert(tensor, cast=not slot.keeps_dtype)
+        elif id(tensor) not in self._parameters:
+            transfer.done[id(tensor)] = tensor
+            if (values := transfer.convert(tensor)) is not tensor:
+                grad = None if tensor.grad is None else transfer.convert(tensor.grad)
+                self._parameters[id(tensor)] = tensor, values, grad

@@ -1,0 +1,154 @@
+"""`to_device`."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from placewise._devices.parse import DeviceLike
+from placewise._devices.precision import floating_dtype
+from placewise._devices.resolve import resolve
+from placewise._tree.classify import ATOMS, Role
+from placewise._tree.rebuild import Copy
+from placewise._tree.walk import Node, walk
+
+from .convert import CASTABLE, Transfer, name_leaf, naming
+from .modules import InPlaceMove
+from .to_method import call_to, move_by_method
+from .unopened import warn_if_it_holds_tensors
+
+_Data = TypeVar("_Data")
+
+# Every machine has these, so they need no look-up.
+_ALWAYS_PRESENT: dict[object, torch.device] = {
+    spelling: torch.device(name)
+    for name in ("cpu", "meta")
+    for spelling in (name, torch.device(name))
+}
+# The CPU could read a non-blocking copy before it has arrived. Apple's GPU shares that memory.
+_MUST_BLOCK = ("cpu", "mps")
+_PLAIN_DEPTH = 16
+
+
+def to_device(
+    data: _Data,
+    device: DeviceLike,
+    dtype: torch.dtype | str | None = None,
+    *,
+    non_blocking: bool = False,
+) -> _Data:
+    """A copy of `data` with each tensor on `device`, or where it is if that is None.
+
+    `dtype` casts only float16, bfloat16, float32 and float64 tensors. Containers keep their
+    types, order and metadata, and the input is not changed, except that modules and optimizers
+    move in place. With `non_blocking`, a copy to the CPU is still waited for.
+    """
+    try:
+        target = _ALWAYS_PRESENT.get(device)
+    except TypeError:  # Unhashable, and `resolve` has the better message.
+        target = None
+    if target is None and device is not None:
+        target = resolve(device)
+    if dtype is not None and not (type(dtype) is torch.dtype and dtype.is_floating_point):
+        dtype = floating_dtype(dtype)
+    if non_blocking and (target is None or target.type in _MUST_BLOCK):
+        non_blocking = False
+
+    done: dict[int, Any] = {}
+    moved: _Data | None = _move_plain(data, target, dtype, non_blocking, done, _PLAIN_DEPTH)
+    if moved is None:
+        moved = _move_anything(data, Transfer(target, dtype, non_blocking, done))
+    return moved
+
+
+def _move_plain(
+    data: Any,
+    device: torch.device | None,
+    dtype: torch.dtype | None,
+    non_blocking: bool,
+    done: dict[int, Any],
+    depth: int,
+) -> Any:
+    """A short cut for the usual batch: plain tensors in a few levels of dicts, lists and tuples.
+
+    It gives None at anything else, leaving its work in `done` for the full traversal. `Transfer`
+    is written out here because a call for each tensor would double the time.
+    """
+    cls = type(data)
+    entries: Iterable[tuple[Any, Any]]
+    if cls is dict:
+        copy, entries = data.copy(), data.items()
+    elif cls is list or cls is tuple:
+        copy, entries = [*data], enumerate(data)
+    elif cls is OrderedDict and not vars(data):
+        copy, entries = data.copy(), data.items()
+    elif cls.__base__ is tuple and hasattr(cls, "_make") and not hasattr(cls, "to"):
+        fields = _move_plain([*data], device, dtype, non_blocking, done, depth)
+        return None if fields is None else tuple.__new__(cls, fields)  # A named tuple.
+    elif cls is Tensor:
+        alone = _move_plain([data], device, dtype, non_blocking, done, depth)
+        return None if alone is None else alone[0]
+    else:
+        return None
+    for key, value in entries:
+        if type(value) is Tensor:
+            cast = dtype if dtype is not None and value.dtype in CASTABLE else None
+            if cast is None and value.device == device:
+                continue
+            moved = done.get(identity := id(value))
+            if moved is None:
+                try:
+                    moved = done[identity] = value.to(device, cast, non_blocking)
+                except Exception:  # The full traversal meets it again, and knows the path.
+                    return None
+        elif type(value) in ATOMS:
+            continue
+        elif (moved := done.get(identity := id(value))) is None:
+            if depth:
+                moved = _move_plain(value, device, dtype, non_blocking, done, depth - 1)
+            if moved is None:
+                return None
+            done[identity] = moved
+        copy[key] = moved
+    return tuple(copy) if cls is tuple else copy
+
+
+def _move_anything(data: Any, transfer: Transfer) -> Any:
+    if type(data) in ATOMS:
+        return data
+    nodes = walk([("data", data)], opens=(Role.CONTAINER,))
+    by_role: dict[Role, list[Node]] = {role: [] for role in Role}
+    for node in nodes.values():
+        by_role[node.kind.role].append(node)
+
+    for node in by_role[Role.UNKNOWN]:
+        warn_if_it_holds_tensors(node)
+    # Owners come first, so that a parameter which also stands alone remains that parameter.
+    in_place = InPlaceMove(transfer)
+    for node in by_role[Role.IN_PLACE]:
+        in_place.prepare(node.value, node.path())
+    made = {}
+    for node in by_role[Role.TENSOR]:
+        try:
+            made[id(node.value)] = transfer(node.value)
+        except Exception as error:
+            name_leaf(error, node.path())
+            raise
+    copy = Copy(nodes, made)
+    for node in by_role[Role.SELF_MOVING]:
+        with naming(node):
+            made[id(node.value)] = move_by_method(node, transfer, in_place, made)
+    moved = copy.finish(lambda node, container: _tell_device(node, container, transfer.device))
+    in_place.commit()
+    return moved
+
+
+def _tell_device(node: Node, container: Any, device: torch.device | None) -> Any:
+    """A container that records its device, as a `TensorDict` does, learns it from its own `to`."""
+    if device is None or not callable(getattr(type(container), "to", None)):
+        return container
+    with naming(node):
+        recorded = getattr(container, "device", device)
+        return container if recorded == device else call_to(container, device)

@@ -1,0 +1,1 @@
+"""What a run finds out: placement errors, transfers, syncs and memory."""

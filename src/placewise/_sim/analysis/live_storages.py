@@ -1,0 +1,232 @@
+"""Which block of which GPU each storage holds, from its placement until it is freed."""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from placewise._sim.backends.cuda.allocator import Allocator, Block, segment_size
+from placewise._sim.backends.cuda.streams import current_stream_id
+from placewise._sim.core.lines import Line, user_line
+from placewise._sim.core.machine import HOST, Machine
+from placewise._sim.report import wording
+from placewise._sim.report.entries import Memory
+from placewise._sim.report.terminal import table
+
+from .timeline import History
+
+_MOST_LINES_IN_NOTE = 8
+
+
+class Claim:
+    """A block, which is freed when the last of its holders is."""
+
+    __slots__ = ("block", "holders", "index", "line")
+
+    def __init__(self, index: int, block: Block, line: Line) -> None:
+        self.index = index
+        self.block = block
+        self.line = line
+        self.holders = 1
+
+
+class _Holder(weakref.ref[Any]):
+    """A storage as it was last seen. Its first claim is its own, if it takes any memory."""
+
+    __slots__ = ("claims", "index", "key", "size")
+    claims: list[Claim]
+    index: int
+    key: int
+    size: int
+
+
+class Ledger:
+    """A storage may die in any thread, or in a collection that starts inside these very methods.
+
+    So its death only joins a queue, by a C function that no interrupt can cut short, and the books
+    are brought up to date before each use. An interrupt there may lose a block, and nothing worse.
+    """
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        count = machine.options.gpus
+        self._allocators = [Allocator(machine.options.memory) for _ in range(count)]
+        self._histories = [History() for _ in range(count)]
+        self._holders: dict[int, _Holder] = {}  # by the storage's id
+        self._dead: deque[_Holder] = deque()
+        self._on_death = self._dead.append
+        self._postponed: deque[Callable[[], None]] = deque()
+        self._lock = threading.RLock()
+        self._busy = False
+
+    def knows(self, storage: Any) -> bool:
+        holder = self._holders.get(id(storage))
+        return holder is not None and holder() is storage
+
+    def enter(
+        self, storage: Any, index: int, weight: int | None = None, late: bool = False
+    ) -> None:
+        """Charge a GPU for a storage that is new, or has a new device or size.
+
+        `weight` is what CUDA would need in its place. With `late`, the charge waits for the next
+        use of the books, and so follows whatever is freed until then.
+        """
+        if index >= len(
+            self._allocators
+        ):  # Left by an earlier simulation, and about to be refused.
+            return
+        size = storage.nbytes()
+        old = self._holders.get(id(storage))
+        if old is not None and old() is not storage:
+            old = None
+        if (index == HOST) if old is None else (old.index == index and old.size == size):
+            return
+        holder = _Holder(storage, self._on_death)
+        holder.key, holder.index, holder.size, holder.claims = id(storage), index, size, []
+        request = 0 if index == HOST else size if weight is None else weight
+        with self._lock:
+            if late or self._busy:
+                self._holders[holder.key] = holder
+                self._postponed.append(partial(self._charge, holder, request, user_line(), old))
+                return
+            try:
+                self._busy = True
+                if self._dead or self._postponed:
+                    self._catch_up()
+                self._charge(holder, request, user_line(), old)
+                self._holders[holder.key] = holder
+            finally:
+                self._busy = False
+
+    def reweigh(self, storage: Any, weight: int) -> None:
+        """Charge for a storage that was entered with no weight."""
+        with self._books():
+            holder = self._holders.get(id(storage))
+            if holder is not None and not holder.claims:
+                self._charge(holder, weight, user_line(), None)
+
+    def prolong(self, storages: list[Any], anchor: Any) -> None:
+        """Keep the blocks of `storages` for as long as `anchor` lives."""
+        with self._books():
+            holders = [self._holders.get(id(storage)) for storage in storages]
+            for claim in [claim for holder in holders if holder for claim in holder.claims[:1]]:
+                claim.holders += 1
+                self._holders[id(anchor)].claims.append(claim)
+
+    def require(self, size: int, index: int) -> None:
+        """Raise now if a tensor of this size would not fit."""
+        with self._books():
+            stream = current_stream_id(self._machine, index)
+            if not self._allocators[index].can_allocate(size, stream):
+                raise self._out_of_memory(size, index)
+
+    @contextmanager
+    def allocator(self, index: int) -> Iterator[Allocator]:
+        with self._books():
+            yield self._allocators[index]
+
+    def memory(self, rank: int | None) -> list[Memory]:
+        """Of each GPU that was asked for any. Frees that are yet to be booked change no peak."""
+        with self._lock:
+            return [
+                Memory(
+                    gpu=self._machine.visible()[index],
+                    rank=rank,
+                    capacity=self._machine.options.memory,
+                    peak_allocated=past.peak_allocated,
+                    peak_reserved=past.peak_reserved,
+                    out_of_memory=past.failures,
+                    at_peak=past.at_peak(),
+                    stride=past.stride,
+                    allocated=past.curves()[0],
+                    reserved=past.curves()[1],
+                )
+                for index, past in enumerate(self._histories)
+                if past.peak_allocated or past.failures
+            ]
+
+    @contextmanager
+    def _books(self) -> Iterator[None]:
+        with self._lock:
+            was_busy = self._busy
+            try:
+                self._busy = True
+                if not was_busy:
+                    self._catch_up()
+                yield
+            finally:
+                self._busy = was_busy
+
+    def _catch_up(self) -> None:
+        while self._dead:
+            holder = self._dead.popleft()
+            if self._holders.get(holder.key) is holder:
+                del self._holders[holder.key]
+            self._release(holder)
+        while self._postponed:
+            self._postponed.popleft()()
+
+    def _charge(self, holder: _Holder, request: int, line: Line, old: _Holder | None) -> None:
+        """As in CUDA's resize, the new block is taken before the old one is given up."""
+        if request and holder() is not None:
+            index = holder.index
+            allocator = self._allocators[index]
+            block = allocator.allocate(request, current_stream_id(self._machine, index))
+            if block is None:
+                raise self._out_of_memory(request, index)
+            total = allocator.total
+            self._histories[index].add(
+                line, block.size, total.allocated_bytes.current, total.reserved_bytes.current
+            )
+            holder.claims.insert(0, Claim(index, block, line))
+        if old is not None:
+            self._release(old)
+
+    def _release(self, holder: _Holder) -> None:
+        while holder.claims:
+            claim = holder.claims.pop()
+            claim.holders -= 1
+            if not claim.holders:
+                self._histories[claim.index].remove(claim.line, claim.block.size)
+                self._allocators[claim.index].free(claim.block)
+
+    def _out_of_memory(self, request: int, index: int) -> Exception:
+        history = self._histories[index]
+        history.failures += 1
+        error = torch.OutOfMemoryError(_complaint(self._allocators[index], request, index))
+        rows = [
+            (e, wording.size(e.bytes), wording.counted(e.count, "tensor")) for e in history.live()
+        ]
+        lines = [
+            f"placewise: raised by a simulated GPU, on a request for {wording.size(request)}.",
+            f"  The largest live tensors on cuda:{index}, by line:"
+            if rows
+            else "  It holds nothing.",
+            *(f"  {line}" for line in table(rows, _MOST_LINES_IN_NOTE)),
+            f"  {wording.ESTIMATE}",
+        ]
+        error.add_note("\n".join(lines))
+        return error
+
+
+def _complaint(allocator: Allocator, request: int, index: int) -> str:
+    """`DeviceCachingAllocator::malloc` in c10/cuda/CUDACachingAllocator.cpp."""
+    size = wording.size
+    allocated = allocator.total.allocated_bytes.current
+    reserved = allocator.total.reserved_bytes.current
+    limit = f"{size(allocator.allowed)} allowed; " if allocator.fraction < 1 else ""
+    return (
+        f"CUDA out of memory. Tried to allocate {size(segment_size(request))}. GPU {index} has a "
+        f"total capacity of {size(allocator.capacity)} of which "
+        f"{size(allocator.capacity - reserved)} is free. {limit}Of the allocated memory "
+        f"{size(allocated)} is allocated by PyTorch, and {size(reserved - allocated)} is reserved "
+        "by PyTorch but unallocated. If reserved but unallocated memory is large try setting "
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See "
+        "documentation for Memory Management  (https://docs.pytorch.org/docs/stable/notes/"
+        "cuda.html#optimizing-memory-usage-with-pytorch-cuda-alloc-conf)"
+    )

@@ -1,0 +1,75 @@
+"""All that one simulation finds out in one process."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from placewise._sim.core.machine import Machine
+from placewise._sim.core.refusal import Leniency
+from placewise._sim.patches import Patches
+from placewise._sim.report.entries import Error, Report
+
+from .memory import Footprint
+from .mistakes import Mistakes
+from .transfers import Traffic
+
+
+class Recorder:
+    """A part of a machine that has `keep_going` or `record`."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self.mistakes = Mistakes(machine.options.keep_going)
+        self._rank: int | None = None
+
+    def start(self, patches: Patches) -> None:
+        machine = self._machine
+        leniency = machine.part(Leniency)
+        leniency.collect = lambda refusal: self.mistakes.collect(refusal)
+        leniency.keep_going = machine.options.keep_going
+        if machine.options.record:
+            machine.watch(machine.part(Footprint))
+            machine.watch(machine.part(Traffic))
+        if torch.distributed.is_available():
+            patches.wrap(torch.distributed.distributed_c10d, "_update_default_pg", self._joined)
+
+    def _joined(self, original: Any, group: Any) -> None:
+        """The report is made after the group is destroyed, and `spawn` sets no variable."""
+        if group is not None:
+            self._rank = group.rank()
+        original(group)
+
+    def forked(self) -> None:
+        """The parent reports its own past, and one of its threads may hold a lock for good."""
+        machine = self._machine
+        self.mistakes = Mistakes(machine.options.keep_going)
+        if machine.options.record:
+            machine.part(Footprint).clear()
+            machine.part(Traffic).clear()
+
+    @property
+    def rank(self) -> int | None:
+        variable = os.environ.get("RANK", "")
+        return int(variable) if self._rank is None and variable.isdecimal() else self._rank
+
+    def errors(self) -> list[Error]:
+        errors = self.mistakes.errors() + self._machine.part(Traffic).stale_reads.errors()
+        return errors if self.rank is None else [replace(e, ranks=[self.rank]) for e in errors]
+
+    def report(self) -> Report:
+        machine, options = self._machine, self._machine.options
+        traffic = machine.part(Traffic)
+        memory = machine.part(Footprint).ledger.memory(self.rank)
+        peaks = {gpu.gpu: gpu.peak_allocated for gpu in memory}
+        return Report(
+            options.model,
+            options.record,
+            int(machine.started and not machine.forked),
+            self.errors(),
+            traffic.transfers(),
+            traffic.waits(),
+            [peaks.get(index, 0) for index in range(options.gpus)],
+            memory,
+        )

@@ -1,0 +1,125 @@
+"""Transfers and waits as they happen: for the report, and for `set_sync_debug_mode`."""
+
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from placewise._sim.backends.cuda.waits import RULES
+from placewise._sim.core.call import Call
+from placewise._sim.core.events import Copy, Watcher
+from placewise._sim.core.lines import (
+    Line,
+    described,
+    is_first_in,
+    is_printing,
+    running_call,
+    user_line,
+    user_stacklevel,
+)
+from placewise._sim.core.machine import HOST, Machine
+from placewise._sim.report.entries import Transfer, Wait
+from placewise._sim.report.merge import ranked_transfers, ranked_waits
+
+from .stale_reads import StaleReads
+
+_FLAGGED = "called a synchronizing CUDA operation"  # c10/cuda/CUDAFunctions.cpp
+_WARN, _RAISE = 1, 2
+
+
+class _Muted(threading.local):
+    on = False
+
+
+class Traffic(Watcher):
+    """One torch call is at most one wait, however often it stops. In backward, each counts."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.debug_mode = 0
+        self._machine = machine
+        self._muted = _Muted()
+        self.clear()
+
+    def clear(self) -> None:
+        self.stale_reads = StaleReads()
+        self._lock = threading.RLock()
+        self._transfers: dict[Line, list[int]] = {}  # count, bytes to a GPU, bytes to the CPU
+        self._waits: dict[tuple[Line, str], int] = {}
+
+    def set_debug_mode(self, mode: int) -> None:
+        self.debug_mode = mode
+        self._machine.watch(self, on=bool(mode) or self._machine.options.record)
+
+    def transfers(self) -> list[Transfer]:
+        return ranked_transfers(
+            Transfer(*described(line), count, to_gpu + to_cpu, to_gpu, to_cpu)
+            for line, (count, to_gpu, to_cpu) in self._transfers.copy().items()
+        )
+
+    def waits(self) -> list[Wait]:
+        return ranked_waits(
+            Wait(*described(line), count, [reason])
+            for (line, reason), count in self._waits.copy().items()
+        )
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Surround a call whose CPU kernel reads values where CUDA's does not."""
+        before = self._muted.on
+        try:
+            self._muted.on = True
+            yield
+        finally:
+            self._muted.on = before
+
+    def calling(self, name: str, tensors: list[torch.Tensor]) -> None:
+        if self.stale_reads.in_flight:
+            self.stale_reads.check(name, tensors)
+
+    def operated(self, call: Call, result: Any) -> None:
+        rule = RULES.get(call.signature.name)
+        if rule is None or call.signature.namespace != "aten" or self._muted.on:
+            return
+        for event in rule(call):
+            if isinstance(event, Copy):
+                self.copied(event)
+            else:
+                self.waited(event, call.index, flagged=True)
+
+    def copied(self, copy: Copy) -> None:
+        if not copy.size or (copy.source == HOST) == (copy.target == HOST):
+            return
+        to_cpu = copy.target == HOST
+        if self._machine.options.record:
+            line, call = user_line(), running_call()
+            first = not is_printing(call) or is_first_in(call, "transfer")
+            with self._lock:
+                totals = self._transfers.setdefault(line, [0, 0, 0])
+                totals[0] += first
+                totals[1 + to_cpu] += copy.size
+            if to_cpu and copy.non_blocking:
+                self.stale_reads.expect(copy, line)
+        if not copy.non_blocking:
+            reason = f"blocking copy to {'the CPU' if to_cpu else 'a GPU'}"
+            self.waited(reason, max(copy.source, copy.target), flagged=True)
+
+    def waited(self, what: str, index: int, flagged: bool) -> None:
+        self.stale_reads.arrived(index)
+        if what == "Event.query":  # It shows that work is done, without waiting for it.
+            return
+        call = running_call()
+        if not is_first_in(call, "wait"):
+            return
+        if self._machine.options.record:
+            key = user_line(), "printing" if is_printing(call) else what
+            with self._lock:
+                self._waits[key] = self._waits.get(key, 0) + 1
+        if flagged and self.debug_mode == _WARN:
+            warnings.warn(_FLAGGED, stacklevel=user_stacklevel())
+        elif flagged and self.debug_mode == _RAISE:
+            error = RuntimeError(_FLAGGED)
+            error.add_note(f"placewise: the host waited for cuda:{index}: {what}.")
+            raise error

@@ -1,0 +1,1 @@
+"""The kinds of GPU that can be simulated, a package each."""

@@ -1,0 +1,189 @@
+"""The driver under `torch.cuda` and `torch.accelerator`: devices, their properties and waiting.
+
+The public functions stay torch's own, so names imported before the simulation work too.
+"""
+
+import itertools
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from placewise._sim.core.machine import current, not_simulated, unsupported, uuid_of
+from placewise._sim.core.torch_private import C
+from placewise._sim.patches import Patches
+
+_SHARED_MEMORY = {(7, 0): 96, (7, 5): 64, (8, 0): 164, (9, 0): 228}  # KiB per multiprocessor
+_RESIDENT_THREADS = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536}
+
+
+@dataclass(frozen=True, repr=False)
+class DeviceProperties:
+    """The name, capability, memory and multiprocessors are the model's. The rest are typical."""
+
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int
+    uuid: str
+    pci_bus_id: int
+    max_threads_per_multi_processor: int
+    shared_memory_per_multiprocessor: int
+    shared_memory_per_block_optin: int
+    gcnArchName: str
+    shared_memory_per_block: int = 48 << 10
+    L2_cache_size: int = 40 << 20
+    regs_per_multiprocessor: int = 65536
+    max_threads_per_block: int = 1024
+    warp_size: int = 32
+    clock_rate: int = 1410000
+    memory_clock_rate: int = 1215000
+    memory_bus_width: int = 5120
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+
+    def __repr__(self) -> str:
+        return (
+            f"_CudaDeviceProperties(name='{self.name}', major={self.major}, minor={self.minor}, "
+            f"total_memory={self.total_memory >> 20}MB, "
+            f"multi_processor_count={self.multi_processor_count}, uuid={self.uuid})"
+        )
+
+
+def install(patches: Patches) -> None:
+    cuda: Any = torch.cuda
+    patches.set(cuda, "_initialized", False)
+    patches.set(cuda, "_cached_device_count", None)
+    patches.set(cuda, "_queued_calls", [])
+    # An interrupt inside torch's initialisation may leave these two in use.
+    patches.set(cuda, "_tls", threading.local())
+    patches.set(cuda, "_initialization_lock", threading.Lock())
+    patches.set(cuda, "_lazy_seed_tracker", type(cuda._lazy_seed_tracker)())
+    patches.set(cuda, "_cudart", _Runtime())
+    patches.set(cuda.nvtx, "_nvtx", _Markers())
+    patches.set(cuda, "_CudaDeviceProperties", DeviceProperties)
+    patches.wrap(cuda, "_lazy_init", _lazy_init)
+    in_python: dict[str, Callable[..., Any]] = {
+        "_is_in_bad_fork": lambda: current().forked,
+        "_device_count_nvml": lambda: -1,  # which means that NVML cannot tell
+        "_get_device_properties": _properties,
+        "_exchange_device": _select,
+        "_maybe_exchange_device": _select,
+    }
+    in_cpp: dict[str, Callable[..., Any]] = {
+        "_cuda_init": lambda: current().boot(),
+        "_cuda_isInBadFork": lambda: current().forked,
+        "_cuda_getDeviceCount": lambda: current().count(),
+        "_cuda_getDevice": _selected,
+        "_cuda_setDevice": _select,
+        "_cuda_exchangeDevice": _select,
+        "_cuda_maybeExchangeDevice": _select,
+        "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
+        "_cuda_hasPrimaryContext": lambda _: current().started,
+        "_cuda_synchronize": _synchronize,
+        "_cuda_sleep": _nothing,
+        "_cuda_ipc_collect": _nothing,
+        "_cuda_clearCublasWorkspaces": _nothing,
+        "_cuda_isCurrentStreamCapturing": lambda: False,
+        "_accelerator_getAccelerator": lambda: torch.device("cuda"),
+        "_accelerator_getDeviceIndex": _selected,
+        "_accelerator_setDeviceIndex": _select,
+        "_accelerator_exchangeDevice": _select,
+        "_accelerator_maybeExchangeDevice": _select,
+        "_accelerator_synchronizeDevice": _synchronize,
+        "_get_accelerator": lambda check=False: torch.device("cuda"),
+    }
+    for owner, functions in ((cuda, in_python), (C, in_cpp)):
+        for name, function in functions.items():
+            patches.provide(owner, name, function)
+    patches.provide(cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
+    for cached in (torch.get_device_module, cuda._check_bf16_tensor_supported):
+        if hasattr(cached, "cache_clear"):
+            cached.cache_clear()
+            patches.on_undo(cached.cache_clear)
+
+
+def _nothing(*_: Any) -> None:
+    pass
+
+
+def _selected() -> int:
+    return current().checked(None)
+
+
+def _select(index: int) -> int:
+    return current().select(index)
+
+
+def _lazy_init(original: Any) -> None:
+    """C++ calls this just before it uses real CUDA, which means that a call escaped the mode."""
+    if "_lazy_init" not in sys._getframe(2).f_code.co_names:
+        raise not_simulated(
+            "this call, which went straight to CUDA",
+            "It came from compiled code, or from a thread that is older than the simulation.",
+        )
+    original()
+
+
+def _synchronize(index: int | None = None) -> None:
+    machine = current()
+    index = machine.checked(index)
+    for watcher in machine.watchers:
+        watcher.waited("synchronize", index, flagged=False)
+
+
+def _properties(index: int) -> DeviceProperties:
+    machine = current()
+    model, physical = machine.model, machine.visible()[index]
+    shared = _SHARED_MEMORY.get(model.capability, 100) << 10
+    return DeviceProperties(
+        model.name,
+        *model.capability,
+        total_memory=machine.options.memory,
+        multi_processor_count=model.multiprocessors,
+        uuid=uuid_of(physical),
+        pci_bus_id=physical + 1,
+        max_threads_per_multi_processor=_RESIDENT_THREADS.get(model.capability, 2048),
+        shared_memory_per_multiprocessor=shared,
+        shared_memory_per_block_optin=shared - (1024 if model.capability >= (8, 0) else 0),
+        gcnArchName=model.name,
+    )
+
+
+class _Runtime:
+    """`torch.cuda.cudart()`."""
+
+    cudaError = type("cudaError", (int,), {"success": 0})
+
+    def cudaMemGetInfo(self, index: int) -> Any:
+        return C._accelerator_getMemoryInfo(index)
+
+    def cudaGetErrorString(self, code: int) -> str:
+        return "unknown error" if code else "no error"
+
+    def _succeed(self, *_: Any) -> int:
+        return 0
+
+    cudaProfilerStart = cudaProfilerStop = cudaHostRegister = cudaHostUnregister = _succeed
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("cuda"):
+            raise AttributeError(name)
+        return unsupported(f"the CUDA runtime's {name}")
+
+
+class _Markers(SimpleNamespace):
+    """NVTX, with no profiler listening."""
+
+    def __init__(self) -> None:
+        ranges = itertools.count(1)
+        self.rangePushA = self.rangePop = lambda *_: 0
+        self.rangeStartA = self.deviceRangeStart = lambda *_: next(ranges)
+        self.markA = self.rangeEnd = self.deviceRangeEnd = _nothing

@@ -1,0 +1,180 @@
+"""Sending each collective to the back end of its tensors' simulated device.
+
+Every caller passes through the operators of `c10d`: Python, DDP's reducer and the functional
+collectives. Kernels on the key `BackendSelect` see the calls just before the CPU's kernels would.
+"""
+
+import functools
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from placewise._sim.core.call import Operand, operands_of
+from placewise._sim.core.placement import How, device_at, placement_of, tensors_in
+from placewise._sim.core.torch_private import C, unseen
+from placewise._sim.dispatch.calls import run
+from placewise._sim.dispatch.plans import handles
+from placewise._sim.patches import Patches, wrapping
+
+from . import rules
+from .collectives import OPERATORS, Member
+from .process_group import ProcessGroupNCCL
+from .steps import Reduction, as_plain_memory
+from .transport import Role
+from .work import Work
+
+_CPU = torch.device("cpu")
+_BELOW = C._dispatch_keyset_full_after(C.DispatchKey.BackendSelect)
+
+# A group holds only the C++ part of its back end. This keeps the rest for as long as the group.
+nccl_of: weakref.WeakKeyDictionary[Any, ProcessGroupNCCL] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class PythonCall:
+    """What the dispatcher loses on the way from a `ProcessGroup` method to a kernel, and back."""
+
+    factor: Any = None  # PREMUL_SUM's
+    work: Work | None = None
+
+
+class _Caller(threading.local):
+    call: PythonCall | None = None
+    originals: tuple[Operand, ...] = ()
+
+
+_caller = _Caller()
+
+
+@contextmanager
+def from_python(call: PythonCall) -> Iterator[None]:
+    before, _caller.call = _caller.call, call
+    try:
+        yield
+    finally:
+        _caller.call = before
+
+
+@contextmanager
+def copies_of(name: str, tensors: Any) -> Iterator[None]:
+    """C++ is about to pass on tensors of its own, which are where these are."""
+    before = _caller.originals
+    with unseen():
+        for tensor in tensors_in([tensors]):
+            placement_of(tensor)
+        originals = tuple(operands_of(name, tensors))
+    try:
+        _caller.originals = originals
+        yield
+    finally:
+        _caller.originals = before
+
+
+@handles(*(f"_c10d_functional::{n}" for n in ("all_reduce", "all_reduce_coalesced", "broadcast")))
+def _on_a_clone(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with copies_of("input", args[0] if args else list(kwargs.values())):
+        return run(func, args, kwargs)
+
+
+@handles("_c10d_functional::batch_p2p_ops")
+def _one_by_one(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The original asks for the back end of its tensors' real device. None of our calls blocks."""
+    names = ("op_list", "peer_list", "tag_list", "tensors", "group_name")
+    *columns, group = map({**dict(zip(names, args, strict=False)), **kwargs}.get, names)
+    if C._distributed_c10d._resolve_process_group(group) not in nccl_of:
+        return run(func, args, kwargs)
+    return [
+        run(getattr(torch.ops._c10d_functional, name).default, (tensor, peer, tag, group), {})
+        for name, peer, tag, tensor in zip(*columns, strict=True)
+    ]
+
+
+def register(patches: Patches) -> None:
+    library = torch.library.Library("c10d", "IMPL")
+    patches.on_undo(library._destroy)
+    for name in OPERATORS:
+        if hasattr(torch.ops.c10d, name):
+            on_cpu = functools.partial(_redispatch, getattr(torch.ops.c10d, name).default)
+            kernel = wrapping(on_cpu, functools.partial(_kernel, name))
+            library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+
+def _redispatch(operator: Any, keys: Any, *args: Any) -> Any:
+    return operator.redispatch(keys & _BELOW, *args)
+
+
+def _kernel(name: str, on_cpu: Any, keys: Any, *args: Any) -> Any:
+    schema = getattr(torch.ops.c10d, name).default._schema
+    given = {argument.name: value for argument, value in zip(schema.arguments, args, strict=False)}
+    group = dist.ProcessGroup.unbox(given["process_group"])
+    types = [device.type for device in group._device_types]
+    with unseen():
+        if not types or any(tensor.is_meta for tensor in tensors_in(args)):
+            return on_cpu(keys, *args)
+        operands = _operands(given)
+        rules.check_backend(operands, types)
+    if "cpu" in types and operands and not any(operand.on_gpu for operand in operands):
+        return on_cpu(keys, *args)
+    if group not in nccl_of:
+        if "cpu" not in types and "cuda" in types:
+            given["process_group"] = _serving_cpu(group).boxed()
+        return on_cpu(keys, *given.values())
+
+    work = _start(name, group, given, operands)
+    if _caller.call is not None:
+        _caller.call.work = work
+    waits_later = _caller.call is not None or name in ("send", "recv_")
+    boxed = (work.deferred() if waits_later else work.completed()).boxed()
+    return (args[0], boxed) if len(schema.returns) == 2 else boxed
+
+
+def _operands(given: dict[str, Any]) -> list[Operand]:
+    """The tensors that show where a call runs."""
+    operands = [operand for item in given.items() for operand in operands_of(*item)]
+    if _caller.call is None:
+        # The reducer's own tensors pass for the CPU's once Python has looked at them.
+        operands = [o for o in operands if o.on_gpu or o.placement.origin.how is not How.UNKNOWN]
+    return operands or list(_caller.originals)
+
+
+def _serving_cpu(group: Any) -> Any:
+    """A twin of a group such as `"cuda:gloo"`, whose back end the CPU's kernels can find."""
+    twin: Any = dist.ProcessGroup(group.get_group_store(), group.rank(), group.size())
+    twin._register_backend(_CPU, twin.BackendType.CUSTOM, group._get_backend(device_at(0)))
+    return twin
+
+
+def _start(name: str, group: Any, given: dict[str, Any], operands: list[Operand]) -> Work:
+    nccl, me = nccl_of[group], Member(group.rank(), group.size())
+    if "reduce_op" in given:
+        kind = dist.ReduceOp.RedOpType(given["reduce_op"].op())
+        factor = _caller.call and _caller.call.factor
+        given["reduce_op"] = Reduction(kind.name, me.size, factor)
+    with as_plain_memory():
+        tensors = tensors_in(given.values())
+        rules.check_devices(operands, group.bound_device_id)
+        rules.check_types(name, tensors)
+        steps = OPERATORS[name](me, **given)
+        outputs = tensors_in([next(iter(given.values()))])
+    # Outputs come first among the arguments, and NCCL runs on the GPU of the input.
+    source = [operand for operand in operands if operand.on_gpu][-1:]
+    index = source[0].index if source else None
+    work = Work([nccl.communicator.start(step, index, source) for step in steps], outputs)
+    if nccl.batch is not None:
+        nccl.batch += work.operations
+    elif not given.get("async_op", True):
+        work.wait()
+    return work
+
+
+def synchronize(original: Any, *args: Any) -> Any:
+    """Waiting for a GPU includes NCCL's streams. A small send ends without its receiver."""
+    for nccl in list(nccl_of.values()):
+        nccl.communicator.drain(Role.MEMBER, Role.RECEIVER)
+    return original(*args)

@@ -1,0 +1,66 @@
+"""Where DTensor reaches past its local tensors: for the shapes of results, and for randomness."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from placewise._sim.core.torch_private import C, unseen
+from placewise._sim.dispatch.rng import GpuGenerator
+from placewise._sim.patches import Patches
+
+_SEED_BYTES, _PHILOX_BYTES = 8, 16
+
+
+def install(patches: Patches) -> None:
+    patches.on_import("torch.distributed.tensor", lambda: _install(patches))
+
+
+def _install(patches: Patches) -> None:
+    from torch.distributed.tensor import _dispatch, _op_schema, _random
+
+    patches.wrap(_op_schema, "_rebuild_tensor_from_dtensor_meta", _fake_on_cpu)
+    patches.wrap(_random._PhiloxState, "__init__", _as_seed_and_offset)
+    patches.wrap(_random.OffsetBasedRNGTracker, "_distribute_region", _with_gpu_generator)
+    if operator := getattr(_dispatch, "run_dtensor_rng_op", None):
+        # A higher-order operator for tracing's sake, whose one kernel is for CUDA and in Python.
+        patches.set(_dispatch, "run_dtensor_rng_op", operator.py_kernels[C.DispatchKey.CUDA])
+
+
+def _fake_on_cpu(original: Any, spec: Any) -> Any:
+    """Each operator is tried on fake tensors first. Fake CUDA ones need CUDA's device guard."""
+    meta = spec.tensor_meta
+    if meta is None or spec.mesh.device_type != "cuda":
+        return original(spec)
+    return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="cpu")
+
+
+@contextmanager
+def _with_gpu_generator(
+    original: Any, tracker: Any, spec: Any, generator: torch.Generator | None = None
+) -> Iterator[None]:
+    """A generator comes out of the dispatcher as the CPU one that it is, which takes no offset."""
+    twin = generator and GpuGenerator(tracker._device).set_state(generator.get_state())
+    with original(tracker, spec, twin):
+        yield
+    if generator and twin:
+        generator.set_state(twin.get_state())
+
+
+def _as_seed_and_offset(original: Any, philox: Any, state: torch.Tensor) -> None:
+    """DTensor gives each shard its own numbers by editing the offset in a CUDA generator's state.
+
+    A simulated GPU's state is the CPU generator's, so a digest of it serves as the offset. Ranks
+    that agree on one agree on the other, and restoring a saved state repeats the draws.
+    """
+    original(philox, state)
+    if philox.state.nbytes > _PHILOX_BYTES:
+        with unseen():
+            saved = bytes(philox.state.tolist())
+        # A multiple of 4, as CUDA's are, that leaves room to count on.
+        offset = 4 * int.from_bytes(hashlib.blake2b(saved, digest_size=7).digest())
+        numbers = saved[:_SEED_BYTES] + offset.to_bytes(8, sys.byteorder)
+        original(philox, torch.tensor(list(numbers), dtype=torch.uint8, device="cpu"))

@@ -1,0 +1,174 @@
+"""`ProcessGroupNCCL`. With this in its place, torch's own code starts and names the groups."""
+
+import copy
+import itertools
+import os
+import weakref
+from datetime import timedelta
+from types import SimpleNamespace
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+from placewise._sim.core.machine import current, not_simulated, unsupported
+from placewise._sim.core.torch_private import C
+from placewise._sim.patches import Patches, wrapping
+
+from .communicator import Communicator, Operation
+from .steps import Step
+from .work import Work
+
+_c10d = C._distributed_c10d
+_TIMEOUT = timedelta(minutes=10)
+_UNSET = -(2**31)  # NCCL_CONFIG_UNDEF_INT
+_identifiers = itertools.count()
+
+
+class NCCLConfig(SimpleNamespace):
+    """Tuning, which changes no value."""
+
+    blocking = cga_cluster_size = min_ctas = max_ctas = cta_policy = split_share = _UNSET
+    net_name = None
+
+
+class Options(_c10d.Backend.Options):  # type: ignore[misc,name-defined]
+    def __init__(self, is_high_priority_stream: bool = False) -> None:
+        super().__init__("nccl", _TIMEOUT)
+        self.is_high_priority_stream = is_high_priority_stream
+        self.config = NCCLConfig()
+        self.split_from = None
+        self.split_color = -2
+
+    def __copy__(self) -> Self:
+        twin = type(self)()
+        twin.__dict__ = {**vars(self), "config": copy.copy(self.config)}
+        for name in ("_timeout", "global_ranks_in_group", "group_name"):
+            setattr(twin, name, getattr(self, name))
+        return twin
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return copy.copy(self)
+
+
+class ProcessGroupNCCL(_c10d.ProcessGroupGloo):  # type: ignore[misc,name-defined]
+    """To C++ it is gloo on loopback. `operators` keeps the program's tensors from reaching that."""
+
+    Options = Options
+    NCCLConfig = NCCLConfig
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
+    supports_splitting = supports_coalescing = True
+
+    def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
+        if not current().count():
+            raise ValueError("ProcessGroupNCCL is only supported with GPUs, no GPUs found!")
+        self._options = options if isinstance(options, Options) else Options()
+        timeout = options if isinstance(options, timedelta) else self._options._timeout
+        super().__init__(unused_part(store, rank, size), rank, size, _on_loopback(timeout))
+        names = self._options.global_ranks_in_group or range(size)
+        # Weakly, so that the sockets close with the group and not in some later collection.
+        self.communicator = Communicator(weakref.proxy(self), rank, names, timeout)
+        self.batch: list[Operation] | None = None  # while coalescing
+        self.uid = next(_identifiers)
+        self.splits = 0
+
+    @property
+    def options(self) -> Any:
+        return self._options
+
+    def name(self) -> str:
+        return "nccl"
+
+    _get_backend_name = name
+
+    def meet(self, call: str, index: int | None) -> Work:
+        """A collective without data, on that GPU or else on the one that `guessDeviceId` gives."""
+        machine, communicator = current(), self.communicator
+        if index is None:
+            by_rank = communicator.names[communicator.rank] % machine.count()
+            index = min(communicator.used, default=by_rank)
+        # NCCL starts CUDA in C++ alone. Python still finds it unstarted, which is what makes a
+        # `DeviceMesh` choose this rank's GPU.
+        return Work([communicator.start(Step(call), machine.present(index))], [])
+
+    def eager_connect_single_device(self, device: torch.device) -> None:
+        self.meet("the start of a group with a device_id", device.index).wait()
+
+    def perform_nocolor_split(self, device: torch.device) -> None:
+        self.splits += 1
+
+    def comm_split_count(self) -> int:
+        return self.splits
+
+    def _is_initialized(self) -> bool:
+        return bool(self.communicator.used)
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.communicator.timeout = self._options._timeout = timeout
+
+    _set_default_timeout = set_timeout
+
+    def _group_start(self) -> None:
+        """Calls are started one by one, and none waits for another, so a group needs no marking."""
+
+    _group_end = _group_start
+
+    def _add_ephemeral_timeout(self, timeout: timedelta) -> None:
+        self.communicator.timeout += timeout
+
+    def register_mem_pool(self, *_: Any, **__: Any) -> None:
+        raise not_simulated("NCCL's memory pools")
+
+    deregister_mem_pool = register_mem_pool
+
+    def shrink(self, *_: Any, **__: Any) -> None:
+        raise not_simulated("the shrinking of an NCCL group")
+
+    @staticmethod
+    def get_runtime_nccl_version() -> Any:
+        return torch.cuda.nccl.version()
+
+    get_build_nccl_version = get_runtime_nccl_version
+
+
+def unused_part(store: Any, rank: int, size: int) -> Any:
+    """A group that is started again has its old name, under which gloo would find old addresses."""
+    attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{size}"
+    return dist.PrefixStore(f"{attempt}/{store.add(f'{attempt}/starts/{rank}', 1)}", store)
+
+
+def _on_loopback(timeout: timedelta) -> Any:
+    options = _c10d.ProcessGroupGloo._Options()
+    options._devices = [_c10d.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    options._timeout = timeout
+    options._threads = 1
+    return options
+
+
+def install(patches: Patches) -> None:
+    patches.set(distributed_c10d, "_NCCL_AVAILABLE", True)
+    for module in (distributed_c10d, dist.constants):
+        patches.set(module, "default_pg_nccl_timeout", _TIMEOUT)
+    for module in (dist, distributed_c10d, _c10d):
+        variants = [name for name in vars(module) if name.startswith("ProcessGroupNCCL")]
+        for name in {"ProcessGroupNCCL", *variants}:
+            patches.set(module, name, ProcessGroupNCCL)
+    patches.wrap(distributed_c10d, "_create_process_group_wrapper", _without_debug_wrapper)
+    patches.provide(_c10d, "_hash_tensors", _hash_tensors)
+    symmetric = _c10d._SymmetricMemory
+    for name in {"empty_strided_p2p", "rendezvous", "get_mempool_allocator"} & {*dir(symmetric)}:
+        refusing = wrapping(getattr(symmetric, name), unsupported("symmetric memory"))
+        patches.set(symmetric, name, staticmethod(refusing))
+
+
+def _hash_tensors(tensors: list[torch.Tensor]) -> int:
+    """For the log of object collectives in debug mode. Only a build with NCCL has it."""
+    return hash(tuple(value for tensor in tensors for value in tensor.flatten().tolist()))
+
+
+def _without_debug_wrapper(original: Any, wrapped_pg: Any, **kwargs: Any) -> Any:
+    """`TORCH_DISTRIBUTED_DEBUG=DETAIL` would compare the ranks' calls, as we do anyway."""
+    if isinstance(wrapped_pg, ProcessGroupNCCL):
+        return wrapped_pg
+    return original(wrapped_pg, **kwargs)

@@ -1,0 +1,111 @@
+"""Recurrent layers as cuDNN runs them, and packed sequences."""
+
+import functools
+from typing import Any
+
+import torch
+
+from placewise._sim.core.call import Refusal
+from placewise._sim.core.frames import user_site
+from placewise._sim.core.machine import HOST, state
+from placewise._sim.core.placement import How, Placement, place, placement_of, settle, tensors_in
+from placewise._sim.core.refusal import refuse
+from placewise._sim.core.torch_private import C, unseen
+from placewise._sim.dispatch import autocast
+from placewise._sim.dispatch.calls import run
+from placewise._sim.dispatch.plans import handles
+from placewise._sim.patches import Patches
+
+from .rules.functions import RECURRENT
+
+_CUDNN_DTYPES = (torch.float16, torch.float32, torch.float64)
+_DOUBLE_BACKWARD = (
+    "the derivative for '_cudnn_rnn_backward' is not implemented. Double backwards is not "
+    "supported for CuDNN RNNs due to limitations in the CuDNN API. To run double backwards, please "
+    "disable the CuDNN backend temporarily while running the forward pass of your RNN. For "
+    "example: \nwith torch.backends.cudnn.flags(enabled=False):\n    output = model(inputs)"
+)
+
+
+def install(patches: Patches) -> None:
+    # Gathering the weights into one buffer serves only speed.
+    patches.provide(torch, "_use_cudnn_rnn_flatten_weight", lambda: False)
+
+
+@handles("_pack_padded_sequence", "_pad_packed_sequence")
+def _pack_or_pad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    data, sizes = run(func, args, kwargs)
+    place(sizes, Placement(HOST, How.MADE, user_site()))
+    return data, sizes
+
+
+@handles(*RECURRENT)
+def _recurrent(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs or len(args) != 9 or not _uses_cudnn(args[0]):
+        return run(func, args, kwargs)
+    packed = isinstance(args[3], list | tuple)
+    training = args[6 + packed]
+    dtype = torch.get_autocast_dtype("cuda") if autocast.is_on() else None
+
+    def prepared(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [prepared(item) for item in value]
+        if not isinstance(value, torch.Tensor):
+            return value
+        placement = placement_of(value)
+        # The whole layer is one operator, cast as one (ATen/cudnn/AutocastRNN.cpp).
+        value = autocast.cast(value, dtype) if dtype else value
+        settle(value, placement.derived)
+        if value.requires_grad and torch.is_grad_enabled():
+            value = value.view_as(value)
+            value.grad_fn.register_prehook(functools.partial(_check_backward, training))
+        return value
+
+    return _in_float32(func, tuple(map(prepared, args)))
+
+
+def _uses_cudnn(signal: torch.Tensor) -> bool:
+    on_gpu = placement_of(signal).index != HOST
+    return on_gpu and torch.backends.cudnn.enabled and signal.dtype in _CUDNN_DTYPES
+
+
+def _in_float32(func: Any, args: tuple[Any, ...]) -> Any:
+    """The CPU's own half-precision recurrences are slow, and oneDNN lacks some."""
+    dtypes = {tensor.dtype for tensor in tensors_in(args) if tensor.is_floating_point()}
+    with torch.autocast("cuda", enabled=False):
+        if dtypes not in ({torch.float16}, {torch.bfloat16}):
+            return run(func, args, {})
+        results = run(func, _converted(args, torch.float32), {})
+        return _converted(results, dtypes.pop())
+
+
+def _converted(value: Any, dtype: torch.dtype) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)(_converted(item, dtype) for item in value)
+    if isinstance(value, torch.Tensor) and value.is_floating_point():
+        return run(C.TensorBase.to, (value, dtype), {})
+    return value
+
+
+def _check_backward(training: bool, gradients: tuple[Any, ...]) -> Any:
+    """ATen/native/cudnn/RNN.cpp."""
+    if state.machine is None or gradients[0] is None:
+        return None
+    if not training:
+        fix = (
+            "keep the recurrent layer in train() mode, or run it under "
+            "torch.backends.cudnn.flags(enabled=False)"
+        )
+        message = "cudnn RNN backward can only be called in training mode"
+        refuse(Refusal(message, fix=fix, misplaced=False))
+    with unseen():
+        if not gradients[0].requires_grad:
+            return None
+        gradient = gradients[0].view_as(gradients[0])
+        gradient.grad_fn.register_prehook(_refuse_double_backward)
+    return (gradient,)
+
+
+def _refuse_double_backward(gradients: tuple[Any, ...]) -> None:
+    if state.machine is not None:
+        refuse(Refusal(_DOUBLE_BACKWARD, error=NotImplementedError, misplaced=False))

@@ -1,0 +1,187 @@
+"""What CUDA refuses within one device: kernels and dtypes that it lacks, and nondeterminism.
+
+The dtypes follow OpInfo in torch/testing/_internal/common_methods_invocations.py. Kernel names
+are those in the CUDA build's binary.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from placewise._sim.core.call import Call, Refusal
+from placewise._sim.core.type_names import scalar_type_name
+
+INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+HALVES = frozenset({torch.float16, torch.bfloat16})
+QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32})
+_BOOL = frozenset({torch.bool})
+
+# By aten operator: the kernel's name in CUDA's message, and the dtypes that only the CPU has.
+_CPU_ONLY_DTYPES: dict[str, tuple[str, frozenset[torch.dtype]]] = {
+    **dict.fromkeys(("mm", "addmm", "addbmm"), ("addmm_cuda", INTEGERS)),
+    **dict.fromkeys(("bmm", "baddbmm", "_trilinear"), ("baddbmm_cuda", INTEGERS)),
+    **dict.fromkeys(("mv", "addmv"), ("addmv_impl_cuda", INTEGERS)),
+    **dict.fromkeys(("dot", "vdot"), ("dot", INTEGERS)),
+    **dict.fromkeys(("convolution", "_convolution"), ("slow_conv2d_cuda", INTEGERS)),
+    "max_pool2d_with_indices": ("max_pool2d_with_indices_out_cuda_frame", INTEGERS),
+    "max_pool3d_with_indices": ("max_pool3d_with_indices_out_frame", INTEGERS),
+    "avg_pool2d": ("avg_pool2d_out_cuda_frame", INTEGERS),
+    "avg_pool3d": ("avg_pool3d_out_cuda", INTEGERS),
+    **dict.fromkeys(
+        ("upsample_bilinear2d", "_upsample_bilinear2d_aa"),
+        ("upsample_bilinear2d_out_frame", INTEGERS),
+    ),
+    **dict.fromkeys(
+        ("upsample_bicubic2d", "_upsample_bicubic2d_aa"), ("upsample_bicubic2d_out_frame", INTEGERS)
+    ),
+    "igamma": ("igamma_cuda", HALVES),
+    "igammac": ("igammac_cuda", HALVES),
+    "angle": ("angle_cuda", HALVES),
+    "histc": ("histc", HALVES),
+    "native_dropout_backward": ("masked_scale", INTEGERS | _BOOL),
+    "scatter_reduce": ("cuda_scatter_gather_base_kernel_func", _BOOL),
+}
+
+# The torch functions that may reach matrix products and convolutions.
+PRODUCTS = """
+    mm addmm addbmm bmm baddbmm mv addmv dot vdot matmul __matmul__ linalg_matmul linear bilinear
+    einsum inner tensordot linalg_multi_dot chain_matmul matrix_power linalg_matrix_power
+    convolution _convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+""".split()
+# By torch function, the dtypes with which it may reach one of the operators above.
+SUSPECT_DTYPES: dict[str, frozenset[torch.dtype]] = {
+    **{name: dtypes for name, (_, dtypes) in _CPU_ONLY_DTYPES.items()},
+    **dict.fromkeys([*PRODUCTS, "max_pool2d", "max_pool3d", "avg_pool1d"], INTEGERS),
+    **dict.fromkeys(("special_gammainc", "special_gammaincc"), HALVES),
+}
+
+# By torch function, the dtypes that only CUDA has. Any function may have complex32.
+CUDA_ONLY_DTYPES: dict[str, frozenset[torch.dtype]] = {
+    **dict.fromkeys(
+        """
+        rrelu round special_round polygamma special_polygamma avg_pool3d _upsample_bilinear2d_aa
+        _upsample_bicubic2d_aa multi_margin_loss multilabel_margin_loss _softmax _log_softmax
+        """.split(),
+        HALVES,
+    ),
+    "histc": INTEGERS,
+    **dict.fromkeys(("abs", "absolute", "trace"), _BOOL),
+    **dict.fromkeys(("nansum", "nanmean"), frozenset({torch.complex64, torch.complex128})),
+}
+
+# Rows of kind `cpu` that are merely what a composite picks for CPU tensors, or that CUDA serves
+# under another dispatch key.
+_PICKED_FOR_CPU = (
+    *("_scaled_dot_product_flash_attention_for_cpu", "mkldnn_rnn_layer", "slow_conv3d_forward"),
+    *("narrow_copy", "_empty_", "quantize_per_tensor", "_functional_assert", "_make_dep_token"),
+)
+CPU_ONLY_FUNCTIONS = """
+    histogram histogramdd _histogramdd_bin_edges to_mkldnn _spdiags _add_relu _add_relu_
+    _upsample_lanczos2d_aa _dyn_quant_matmul_4bit _dyn_quant_pack_4bit_weight
+    _weight_int4pack_mm_for_cpu _convert_weight_to_int4pack_for_cpu
+""".split()
+_CPU_NAMESPACES = frozenset({"quantized", "_quantized", "mkldnn", "mkl", "onednn"})
+_QUANTIZED_ON_CUDA = frozenset(
+    """
+    add add_relu conv1d conv1d_relu conv1d_prepack conv2d conv2d_relu conv2d_prepack linear
+    linear_relu linear_prepack max_pool2d embedding_bag_byte_unpack embedding_bag_4bit_unpack
+    embedding_bag_byte_rowwise_offsets embedding_bag_4bit_rowwise_offsets
+    """.split()
+)
+
+
+def missing_kernel(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
+    signature = call.signature
+    if signature.namespace == "aten":
+        absent = signature.kind == "cpu" and not signature.name.startswith(_PICKED_FOR_CPU)
+        absent = absent or (signature.quantized_cpu and tensors[0].is_quantized)
+    else:
+        # The kernels that CUDA has there want quantized tensors, except for embeddings.
+        served = any(t.is_quantized for t in tensors) or signature.name.startswith("embedding")
+        served &= signature.namespace == "quantized" and signature.name in _QUANTIZED_ON_CUDA
+        absent = signature.namespace in _CPU_NAMESPACES and not (served or signature.composite)
+    if absent and (operands := call.operands()):
+        backend = "QuantizedCUDA" if any(t.is_quantized for t in tensors) else "CUDA"
+        return Refusal(
+            f"Could not run '{signature.namespace}::{signature.overload}' with arguments from the "
+            f"'{backend}' backend. This could be because the operator doesn't exist for this "
+            "backend, or was omitted during the selective/custom build process (if using custom "
+            "build).",
+            operands,
+            NotImplementedError,
+            fix="this operator exists only on the CPU, so run it there",
+            misplaced=False,
+        )
+    return _missing_dtype(call, tensors) if signature.stem in _CPU_ONLY_DTYPES else None
+
+
+def _missing_dtype(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
+    kernel, dtypes = _CPU_ONLY_DTYPES[call.signature.stem]
+    dtype = tensors[0].dtype
+    if dtype not in dtypes or call.signature.namespace != "aten":
+        return None
+    if any(t.layout != torch.strided or t.numel() == 0 for t in tensors):
+        return None
+    if call["reduce"] in ("sum", "mean"):
+        return None
+    # With several dtypes, it is promoted or is torch's own to refuse.
+    if any(o.tensor.dtype != dtype for o in call.operands() if o.name not in ("index", "mask")):
+        return None
+    return Refusal(
+        f"\"{kernel}\" not implemented for '{scalar_type_name(dtype)}'",
+        call.operands(),
+        NotImplementedError,
+        fix=f"CUDA has no {dtype} kernel for this. Cast to float32 or float64, or use the CPU",
+        misplaced=False,
+    )
+
+
+def _always(call: Call) -> bool:
+    return True
+
+
+# By aten operator: the name under which its CUDA kernel objects, and when it does. This is the
+# list in the docstring of `use_deterministic_algorithms`, less what not every supported torch
+# refuses (cumsum, and the backward of max_pool3d and reflection_pad2d).
+_NONDETERMINISTIC: dict[str, tuple[str, Callable[[Call], bool]]] = {
+    **{
+        name: (f"{name.lstrip('_')}_cuda", _always)
+        for name in """
+            avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
+            adaptive_max_pool2d_backward fractional_max_pool2d_backward
+            fractional_max_pool3d_backward grid_sampler_2d_backward grid_sampler_3d_backward
+            index_reduce
+        """.split()
+    },
+    **{
+        name: (f"{name}_out_cuda", _always)
+        for name in """
+            upsample_linear1d_backward upsample_bilinear2d_backward upsample_bicubic2d_backward
+            upsample_trilinear3d_backward reflection_pad1d_backward reflection_pad3d_backward
+        """.split()
+    },
+    "max_unpool2d": ("max_unpooling2d_forward_out", _always),
+    "max_unpool3d": ("max_unpooling3d_forward_out", _always),
+    "_ctc_loss_backward": ("ctc_loss_backward_gpu", _always),
+    "put": ("put_", _always),
+    "nll_loss2d_forward": ("nll_loss2d_forward_out_cuda_template", lambda c: c["reduction"] != 0),
+    "_embedding_bag_backward": (
+        "embedding_bag_backward_cuda_max",
+        lambda c: c["mode"] == 2 and not c["sparse"],
+    ),
+    "histc": ("_histc_cuda with floating point input", lambda c: c["self"].is_floating_point()),
+    "bincount": ("_bincount_cuda", lambda c: c["weights"] is not None),
+    "median": ("median CUDA with indices output", lambda c: c["dim"] is not None),
+    "nanmedian": ("median CUDA with indices output", lambda c: c["dim"] is not None),
+    "scatter_reduce": ("scatter_reduce_cuda_prod_", lambda c: c["reduce"] == "prod"),
+}
+# The torch functions that may reach one of those going forward.
+MAYBE_NONDETERMINISTIC = frozenset(
+    {*_NONDETERMINISTIC, "nll_loss_nd", "nll_loss2d", "cross_entropy_loss"}
+)
+
+
+def nondeterministic_kernel(call: Call) -> str:
+    """The kernel's name if `use_deterministic_algorithms` objects to this call, or else ""."""
+    name, objects = _NONDETERMINISTIC.get(call.signature.stem, ("", _always))
+    return name if name and objects(call) else ""

@@ -1,0 +1,225 @@
+"""Streams and events. Work is done when it is asked for, so they only keep order and time."""
+
+import itertools
+import threading
+import time
+from typing import Any, Self
+
+import torch
+
+from placewise._sim.core.machine import HOST, Machine, as_device, current, not_simulated
+from placewise._sim.core.placement import device_at
+from placewise._sim.core.torch_private import C
+from placewise._sim.patches import Patches
+from placewise._sim.torch_api.class_proxy import class_stand_in
+
+_AnyStream: Any = torch.Stream
+_AnyEvent: Any = torch.Event
+_CUDA = 1  # c10::DeviceType
+_identifiers = itertools.count(1)
+
+
+class _CurrentStreams(threading.local):
+    def __init__(self, machine: Machine) -> None:
+        self.by_gpu: dict[int, int] = {}
+        self.entered: list[tuple[int, Stream]] = []
+
+
+def _waited(what: str, index: int, flagged: bool) -> None:
+    for watcher in current().watchers:
+        watcher.waited(what, index, flagged)
+
+
+class Stream(_AnyStream):  # type: ignore[misc]
+    priority = 0
+
+    def __new__(cls, device: Any = None, priority: int = 0, **known: int) -> Self:
+        index = known.get("device_index")
+        if index is None and device is not None:
+            index = torch.cuda._get_device_index(device, optional=True)
+        stream: Self = super().__new__(
+            cls,
+            stream_id=known["stream_id"] if "stream_id" in known else next(_identifiers),
+            device_index=current().checked(index),
+            device_type=_CUDA,
+        )
+        stream.priority = priority
+        return stream
+
+    @property
+    def cuda_stream(self) -> int:
+        return int(self.stream_id)
+
+    native_handle = cuda_stream
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def synchronize(self) -> None:
+        _waited("Stream.synchronize", self.device_index, flagged=True)
+
+    def wait_event(self, event: Any) -> None:
+        pass
+
+    def wait_stream(self, stream: Any) -> None:
+        pass
+
+    def record_event(self, event: Any = None) -> Any:
+        event = Event() if event is None else event
+        event.record(self)
+        return event
+
+    def __enter__(self) -> Self:
+        machine = current()
+        before = machine.selected(), _current_stream(self.device_index)
+        machine.part(_CurrentStreams).entered.append(before)
+        _set_stream(self.stream_id, self.device_index)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        index, stream = current().part(_CurrentStreams).entered.pop()
+        _set_stream(stream.stream_id, stream.device_index)
+        current().select(index)
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
+
+
+class Event(_AnyEvent):  # type: ignore[misc]
+    """Its times are the CPU's, which say nothing of a GPU's speed."""
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        return super().__new__(cls, "cpu")  # type: ignore[no-any-return]
+
+    def __init__(self, enable_timing: bool = False, *_: Any, **__: Any) -> None:
+        self._timed = enable_timing
+        self._index = HOST
+        self._time = 0.0
+
+    @property
+    def device(self) -> torch.device | None:
+        return None if self._index == HOST else device_at(self._index)
+
+    @property
+    def cuda_event(self) -> int:
+        return 0 if self._index == HOST else id(self)
+
+    event_id = cuda_event
+
+    def record(self, stream: Any = None) -> None:
+        index = current().checked(None if stream is None else stream.device_index)
+        if self._index not in (HOST, index):
+            raise RuntimeError(
+                f"Event device {self._index} does not match recording stream's device {index}."
+            )
+        self._index, self._time = index, time.perf_counter()
+
+    def wait(self, stream: Any = None) -> None:
+        pass
+
+    def query(self) -> bool:
+        """A program that has been told "done" may read its results, as after a wait."""
+        if self._index != HOST:
+            _waited("Event.query", self._index, flagged=False)
+        return True
+
+    def synchronize(self) -> None:
+        if self._index != HOST:
+            _waited("Event.synchronize", self._index, flagged=False)
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        if not (self._timed and end_event._timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if HOST in (self._index, end_event._index):
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return (end_event._time - self._time) * 1000
+
+    def ipc_handle(self) -> bytes:
+        raise not_simulated("events shared between processes")
+
+    def __repr__(self) -> str:
+        return f"<torch.cuda.Event {hex(self.cuda_event) if self.cuda_event else 'uninitialized'}>"
+
+
+def current_stream_id(machine: Machine, index: int) -> int:
+    return machine.part(_CurrentStreams).by_gpu.get(index, 0)
+
+
+def _current_id(index: int | None) -> tuple[int, int, int]:
+    index = current().checked(index)
+    return current_stream_id(current(), index), index, _CUDA
+
+
+def _current_stream(index: int | None) -> Stream:
+    identifier, index, _ = _current_id(index)
+    return Stream(stream_id=identifier, device_index=index)
+
+
+def _set_stream(stream_id: int, device_index: int, device_type: int = _CUDA) -> None:
+    current().select(device_index)
+    current().part(_CurrentStreams).by_gpu[device_index] = stream_id
+
+
+def _is_gpu(device: Any) -> bool:
+    return device is None or as_device(device).type == "cuda"
+
+
+def _any_stream(device: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if "stream_id" in kwargs:
+        return (Stream if kwargs.get("device_type") == _CUDA else _AnyStream)(**kwargs)
+    return (Stream if _is_gpu(device) else _AnyStream)(device, *args, **kwargs)
+
+
+def _any_event(device: Any = None, **kwargs: Any) -> Any:
+    return Event(**kwargs) if _is_gpu(device) else _AnyEvent(device, **kwargs)
+
+
+def _external_stream(stream_ptr: int, device: Any = None, **_: Any) -> Stream:
+    return Stream(device, stream_id=stream_ptr)
+
+
+_CONSTRUCTORS: dict[type, Any] = {
+    torch.cuda.Stream: Stream,
+    torch.cuda.Event: Event,
+    torch.cuda.ExternalStream: _external_stream,
+}
+_STAND_INS = {
+    "Stream": class_stand_in(torch.cuda.Stream, Stream, Stream),
+    "Event": class_stand_in(torch.cuda.Event, Event, Event),
+    "ExternalStream": class_stand_in(torch.cuda.ExternalStream, _external_stream),
+}
+_ANY_STREAM = class_stand_in(_AnyStream, _any_stream, _STAND_INS["Stream"])
+_ANY_EVENT = class_stand_in(_AnyEvent, _any_event, _STAND_INS["Event"])
+
+
+def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    """For the real classes, which a module may have imported before the simulation."""
+    real = next(base for base in cls.__mro__ if base in _CONSTRUCTORS)
+    return _CONSTRUCTORS[real](*args, **kwargs)
+
+
+def install(patches: Patches) -> None:
+    for real in _CONSTRUCTORS:
+        patches.set(real, "__new__", staticmethod(_new))
+    for name, stand_in in _STAND_INS.items():
+        patches.set(torch.cuda, name, stand_in)
+    patches.set(torch, "Stream", _ANY_STREAM)
+    patches.set(torch, "Event", _ANY_EVENT)
+    functions: dict[str, Any] = {
+        "_cuda_getCurrentStream": _current_id,
+        "_cuda_getCurrentRawStream": lambda index: _current_id(index)[0],
+        "_cuda_getDefaultStream": lambda index: (0, current().checked(index), _CUDA),
+        "_cuda_getStreamFromExternal": lambda at, index: (at, current().checked(index), _CUDA),
+        "_cuda_setStream": _set_stream,
+        "_accelerator_getStream": _current_stream,
+        "_accelerator_setStream": lambda stream: _set_stream(stream.stream_id, stream.device_index),
+    }
+    for name, function in functions.items():
+        patches.provide(C, name, function)

@@ -1,0 +1,1 @@
+"""Passing a simulation to child processes, and their results back. It loads no torch."""

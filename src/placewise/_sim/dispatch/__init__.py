@@ -1,0 +1,1 @@
+"""The way of one torch call, from the function mode to a CPU kernel."""

@@ -1,0 +1,186 @@
+"""CUDA autocast for simulated tensors, and keeping CPU autocast off them.
+
+torch's own CUDA autocast kernels cast only tensors that are really on a GPU. Ours stand on a
+dispatch key that nothing else uses, which is switched on for the length of a GPU call. Being in
+the dispatcher, they fire inside composite operators and are seen by autograd.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from placewise._sim.backends.cuda.rules import autocast as policies
+from placewise._sim.core.call import Call, Refusal
+from placewise._sim.core.machine import HOST, current, state
+from placewise._sim.core.placement import tag_of, tensors_in
+from placewise._sim.core.refusal import refuse
+from placewise._sim.core.schema import signature_of
+from placewise._sim.core.torch_private import C, Operator, any_autocast, has_kernel
+from placewise._sim.patches import Patches
+
+from . import mode_stack
+
+_KEY = C.DispatchKey.AutocastIPU
+_Policy = Callable[[Call], Any]
+
+
+class _Cache(threading.local):
+    """The lower-precision copies of weights, which live until the outermost region ends."""
+
+    def __init__(self) -> None:
+        self.casts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+
+_cache = _Cache()
+
+
+def install(patches: Patches) -> None:
+    patches.wrap(torch, "clear_autocast_cache", _clear_cache)
+    for name in ("set_autocast_enabled", "set_autocast_cpu_enabled"):
+        patches.wrap(torch, name, _switch)
+    state.autocast_used = any_autocast()
+    patches.on_undo(_kernels.unregister)
+    patches.on_undo(lambda: _cache.casts.clear())
+
+
+def _switch(original: Any, *args: Any, **kwargs: Any) -> None:
+    state.autocast_used = True
+    original(*args, **kwargs)
+
+
+def _clear_cache(original: Any) -> None:
+    _cache.casts.clear()
+    original()
+
+
+def is_on() -> bool:
+    return torch.is_autocast_enabled("cuda")
+
+
+def switch_to_gpu() -> None:
+    """Set this thread's dispatch keys for a call on a GPU. Do it inside `keys_kept()`."""
+    C._dispatch_tls_set_dispatch_key_excluded(C.DispatchKey.AutocastCPU, True)
+    if is_on():
+        if not _kernels.ready:
+            _kernels.register()
+        C._dispatch_tls_set_dispatch_key_included(_KEY, True)
+        C._dispatch_tls_set_dispatch_key_excluded(_KEY, False)
+
+
+class _Kernels:
+    """Our registrations. These are C++'s own handles, which an interrupt cannot leave half done."""
+
+    def __init__(self) -> None:
+        self.ready = False
+        self._handles: list[Any] = []
+        self._lock = threading.Lock()
+
+    def register(self) -> None:
+        with self._lock:
+            if self.ready:
+                return
+            self.unregister()
+            self._handles = [C._dispatch_library("IMPL", name, "") for name in ("_", "aten")]
+            rest, aten = self._handles
+            rest.fallback(_KEY, torch.library.fallthrough_kernel)
+            for names, policy in _POLICIES:
+                for name in names:
+                    packet, _, overload = name.partition(".")
+                    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                    if has_kernel(operator, "AutocastCUDA"):  # An older torch has fewer.
+                        aten.impl(name, _KEY, functools.partial(_kernel, operator, policy))
+            self.ready = True
+
+    def unregister(self) -> None:
+        self.ready = False
+        for handle in self._handles:
+            handle.reset()
+
+
+_kernels = _Kernels()
+
+
+def _kernel(operator: Operator, policy: _Policy, /, *args: Any, **kwargs: Any) -> Any:
+    with (
+        C._SetExcludeDispatchKeyGuard(_KEY, True),
+        C._SetExcludeDispatchKeyGuard(C.DispatchKey.AutocastCUDA, True),
+        C.DisableTorchFunctionSubclass(),
+        mode_stack.lifted(),
+    ):
+        return policy(Call(signature_of(operator), args, kwargs, HOST))
+
+
+def _is_eligible(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return False
+    tag = tag_of(tensor)
+    if tag is None or tag.index != HOST:
+        return True
+    # A misplaced tensor goes on as if it had been moved, and would then have been cast.
+    return current().options.keep_going and tensor.dim() > 0
+
+
+def cast(value: Any, dtype: torch.dtype) -> Any:
+    """`cached_cast` in ATen/autocast_mode.cpp."""
+    if isinstance(value, list | tuple):
+        return [cast(item, dtype) for item in value]
+    if not isinstance(value, torch.Tensor) or value.dtype == dtype or not _is_eligible(value):
+        return value
+    is_weight = value.requires_grad and value.is_leaf and not value._is_view()
+    if not (is_weight and value.dtype == torch.float32 and _may_cache(dtype)):
+        return value.to(dtype)
+    if id(value) not in _cache.casts or _cache.casts[id(value)][1].dtype != dtype:
+        _cache.casts[id(value)] = value, value.to(dtype)
+    return _cache.casts[id(value)][1]
+
+
+def _may_cache(dtype: torch.dtype) -> bool:
+    wanted = torch.is_autocast_cache_enabled() and torch.is_grad_enabled()
+    return wanted and dtype == torch.get_autocast_dtype("cuda")
+
+
+def _in_dtype(call: Call, dtype: torch.dtype) -> Any:
+    kwargs = {name: cast(value, dtype) for name, value in call.kwargs.items()}
+    return call.signature.operator(*cast(call.args, dtype), **kwargs)
+
+
+def _in_lower_precision(call: Call) -> Any:
+    return _in_dtype(call, torch.get_autocast_dtype("cuda"))
+
+
+def _in_float32(call: Call) -> Any:
+    return _in_dtype(call, torch.float32)
+
+
+def _in_widest(call: Call) -> Any:
+    lower = torch.get_autocast_dtype("cuda")
+    dtypes = {tensor.dtype for tensor in tensors_in(call.args) if _is_eligible(tensor)}
+    return _in_dtype(call, lower if dtypes <= {lower} else torch.float32)
+
+
+def _with_float32_result(call: Call) -> Any:
+    operator = call.signature.operator
+    if call["dtype"] is not None or not _is_eligible(call["self"]):
+        return operator(*call.args, **call.kwargs)
+    if call.signature.name == "norm":  # Its forms with a dtype are other overloads.
+        names = call.signature.positions
+        return torch.ops.aten.norm(*(call[name] for name in names), dtype=torch.float32)
+    args = call.args[: call.signature.positions.get("dtype")]
+    return operator(*args, **{**call.kwargs, "dtype": torch.float32})
+
+
+def _banned(call: Call) -> None:
+    fix = "give the logits to binary_cross_entropy_with_logits"
+    refuse(Refusal(policies.BAN, fix=fix, misplaced=False))
+
+
+_POLICIES: list[tuple[list[str], _Policy]] = [
+    (policies.LOWER_PRECISION, _in_lower_precision),
+    (policies.FLOAT32, _in_float32),
+    (policies.FLOAT32_RESULT, _with_float32_result),
+    (policies.WIDEST, _in_widest),
+    ([policies.BANNED], _banned),
+]

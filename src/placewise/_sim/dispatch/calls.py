@@ -1,0 +1,196 @@
+"""Running one builtin call: find its device, choose the fast or the exact path, tag the results."""
+
+import enum
+from typing import Any
+
+import torch
+
+from placewise._sim.core.call import Operand, Refusal
+from placewise._sim.core.frames import user_site
+from placewise._sim.core.machine import HOST, Machine, current, state
+from placewise._sim.core.placement import (
+    How,
+    Placement,
+    first_gpu,
+    is_wrapper,
+    placement_of,
+    settle,
+    tensors_in,
+)
+from placewise._sim.core.refusal import refuse
+from placewise._sim.core.torch_private import C, any_autocast, dispatch_depth, keys_kept, unseen
+
+from . import autocast, cpu_kernels, rng
+from .dispatch_mode import exactly, suspended
+from .plans import Plan, plans
+
+
+class _Path(enum.IntEnum):
+    DIRECT = enum.auto()
+    EXACT = enum.auto()  # under the dispatch mode, which sees each operator
+    JUDGED = enum.auto()  # and compares its devices
+
+
+def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a call whose results are on the device of its tensors."""
+    machine = current()
+    tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+    if not tensors:
+        index = machine.checked(None) if machine.default_on_gpu else HOST
+        return run_on(Placement(index, How.DEFAULTED, user_site()), func, args, kwargs)
+    plan = plans[func]
+    with unseen():
+        placements = list(map(placement_of, tensors))
+        for watcher in machine.watchers:
+            watcher.calling(plan.name, tensors)
+        source = first_gpu(placements)
+        if source is None:
+            source = next((p for t, p in zip(tensors, placements, strict=True) if t.dim()), None)
+            target, path = (source or placements[0]).for_result(), _Path.DIRECT
+        else:
+            mixed = False
+            for tensor, placement in zip(tensors, placements, strict=True):
+                if placement.index >= state.ready_gpus:
+                    _require_present(machine, tensor, placement)
+                mixed |= placement.index != source.index
+            if plan.rule:
+                _apply_rule(plan, args, kwargs)
+            target, path = source.derived, _path_within_a_gpu(plan, tensors)
+            if mixed and plan.follows_first:
+                target = placements[0].for_result()
+            elif mixed and (
+                "out" in kwargs or not _is_scalar_arithmetic(plan, tensors, placements)
+            ):
+                path = _Path.JUDGED
+    return _execute(plan, target, path, func, args, kwargs)
+
+
+def run_on(target: Placement, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a call whose results go to `target`, wherever its tensors are."""
+    plan = plans[func]
+    exact = target.index != HOST and plan.exact
+    if current().watchers and not exact:  # A GPU tensor that is read as a number is a wait.
+        with unseen():
+            exact = first_gpu(map(placement_of, tensors_in((*args, *kwargs.values())))) is not None
+    return _execute(plan, target, _Path.EXACT if exact else _Path.DIRECT, func, args, kwargs)
+
+
+def made_on(target: Placement, result: Any) -> Any:
+    """Account for a call that has been run by other means."""
+    state.operations += target.index != HOST
+    settle(result, target)
+    return result
+
+
+def _path_within_a_gpu(plan: Plan, tensors: list[torch.Tensor]) -> _Path:
+    exact = plan.exact or tensors[0].dtype in plan.exact_dtypes or any(map(is_wrapper, tensors))
+    if exact or (plan.nondeterministic and C._get_deterministic_algorithms()):
+        return _Path.EXACT
+    return _Path.DIRECT
+
+
+def _execute(plan: Plan, target: Placement, path: _Path, func: Any, args: Any, kwargs: Any) -> Any:
+    if plan.random or "generator" in kwargs:
+        refuse(rng.check_generator(plan.name, target, args, kwargs))
+    if target.index == HOST:
+        return _call(plan, target, path, func, args, kwargs)
+    state.operations += 1
+    if current().watchers and not _is_quiet(plan, args, kwargs):
+        path = max(path, _Path.EXACT)
+    try:
+        if not any_autocast():
+            return _call(plan, target, path, func, args, kwargs)
+        with keys_kept():
+            autocast.switch_to_gpu()
+            if plan.heavy and autocast.is_on():
+                path = max(path, _Path.EXACT)
+            return _call(plan, target, path, func, args, kwargs)
+    except RuntimeError as error:
+        if not cpu_kernels.cpu_lacks_kernel(error):
+            raise
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return _call(plan, target, _Path.DIRECT, func, args, kwargs)
+
+        result = cpu_kernels.make_up_for(
+            error, plan.name.removeprefix("aten::"), call, args, kwargs
+        )
+        if result is None:
+            raise
+    settle(result, target)
+    return result
+
+
+def _is_quiet(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """A view's size or index may be a GPU tensor, which is a wait."""
+    if not plan.quiet:
+        return False
+    return plan.name.startswith("_foreach_") or not tensors_in((*args[1:], *kwargs.values()))
+
+
+def _call(plan: Plan, target: Placement, path: _Path, func: Any, args: Any, kwargs: Any) -> Any:
+    if path is not _Path.DIRECT:
+        with exactly(target, judging=path is _Path.JUDGED):
+            result = func(*args, **kwargs)
+        if plan.heavy:
+            cpu_kernels.note_half_graph(result)
+    elif plan.random:
+        with suspended(), rng.drawing(target.index):
+            result = func(*args, **kwargs)
+    elif dispatch_depth():  # In a watched backward, whose mode would take a CPU call for a GPU's.
+        with suspended():
+            result = func(*args, **kwargs)
+    else:
+        result = func(*args, **kwargs)
+    with unseen():
+        settle(result, target)
+    return result
+
+
+def _is_scalar_arithmetic(plan: Plan, tensors: list[torch.Tensor], tags: list[Placement]) -> bool:
+    """A GPU tensor and a CPU scalar, the commonest call that spans devices."""
+    if not plan.takes_cpu_scalar or len(tensors) != 2:
+        return False
+    if tags[1].index == HOST:
+        return tensors[1].dim() == 0 and plan.name != "rsub"
+    in_place = plan.name.endswith("_") and plan.name != "__eq__"
+    return tags[0].index == HOST and tensors[0].dim() == 0 and not in_place
+
+
+def _apply_rule(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    try:
+        verdict = plan.rule and plan.rule(*args, **kwargs)
+    except (
+        TypeError,
+        IndexError,
+        AttributeError,
+    ):  # Spelled some other way, or wrongly, which torch will say.
+        return
+    refuse(verdict or None)
+
+
+def _require_present(machine: Machine, tensor: torch.Tensor, placement: Placement) -> None:
+    """A tensor keeps its GPU from an earlier simulation, or from the parent of a fork."""
+    if machine.forked:
+        error = torch.AcceleratorError("CUDA error: initialization error")
+        error.add_note(
+            "placewise: a forked process cannot use its parent's GPU tensors. Use the 'spawn' "
+            "start method, or keep the data on the CPU."
+        )
+        raise error
+    if placement.index >= machine.count():
+        message = (
+            f"this tensor is on {placement.device} from another simulation, and the present one "
+            f"has {machine.count()} GPU(s)"
+        )
+        fix = "simulate more GPUs, or move the tensor to the CPU before its simulation ends"
+        refuse(Refusal(message, [Operand("tensor", tensor, placement)], fix=fix, misplaced=False))
+    machine.checked(placement.index)
+
+
+def require_present(tensor: torch.Tensor) -> Placement:
+    """The placement of a tensor that is about to be read."""
+    placement = placement_of(tensor)
+    if placement.index >= state.ready_gpus:
+        _require_present(current(), tensor, placement)
+    return placement

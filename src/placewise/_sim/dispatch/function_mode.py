@@ -1,0 +1,150 @@
+"""The function mode, through which every torch call passes. Its first half is the fast path."""
+
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from placewise._sim.core.frames import hide_own_frames
+from placewise._sim.core.machine import state
+from placewise._sim.core.placement import (
+    ATOMS,
+    PLAIN_TYPES,
+    first_gpu,
+    guessing,
+    placement_of,
+    settle,
+    tensors_in,
+)
+from placewise._sim.core.torch_private import (
+    any_autocast,
+    faking,
+    no_function_override,
+    subclasses_enabled,
+    unseen,
+)
+
+from . import mode_stack
+from .calls import run
+from .cpu_kernels import cpu_lacks_kernel
+from .plans import WITH_DEVICE, Plan, handler_for, plans
+from .python_functions import descend
+
+
+class Interceptor(TorchFunctionMode, mode_stack.Ours):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        try:
+            plan = plans[func]
+            if plan.blind:
+                return func(*args, **kwargs) if kwargs else func(*args)
+            target = _one_gpu(plan, args, None) if plan.simple else None
+            if kwargs and target:
+                placing = "device" in kwargs or "pin_memory" in kwargs
+                target = not placing and _one_gpu(plan, kwargs.values(), target)
+            if not target or (state.autocast_used and any_autocast()):
+                return _intercept(func, types, args, kwargs or {})
+
+            state.operations += 1
+            try:
+                result = func(*args, **kwargs) if kwargs else func(*args)
+            except RuntimeError as error:
+                if not cpu_lacks_kernel(error):
+                    raise
+            else:
+                try:
+                    storage = result.untyped_storage()
+                    if storage._placewise is None:
+                        storage._placewise = target
+                except (AttributeError, RuntimeError):  # Not one dense tensor.
+                    settle(result, target)
+                return result
+            return run(func, args, kwargs or {})
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+
+_mode = Interceptor()
+# C++ looks the method up twice a call. Found on the instance, it is not bound afresh each time.
+vars(_mode)["__torch_function__"] = _mode.__torch_function__
+mode_stack.use(_mode)
+
+
+def _one_gpu(plan: Plan, values: Iterable[Any], target: Any) -> Any:
+    """Where results go, if every tensor is plain and on one GPU that needs no care.
+
+    Otherwise `False`, or `None` if there has been no tensor so far.
+    """
+    for value in values:
+        kind = type(value)
+        if kind in PLAIN_TYPES:
+            try:
+                tag = value.untyped_storage()._placewise
+                if target is None:
+                    if not 0 <= tag.index < state.fast_gpus:
+                        return False
+                    if plan.exact_dtypes and value.dtype in plan.exact_dtypes:
+                        return False
+                    target = tag.derived
+                elif tag.index != target.index:
+                    return False
+            except (AttributeError, RuntimeError):  # It has no tag, or no storage.
+                return False
+        elif kind in ATOMS:
+            continue
+        elif kind is tuple or kind is list:
+            if (target := _one_gpu(plan, value, target)) is False:
+                return False
+        else:
+            return False
+    return target
+
+
+class _Deferral(threading.local):
+    pending = False
+
+
+_deferral = _Deferral()
+
+
+def _intercept(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if state.machine is None or faking():  # A thread may outlive its simulation.
+        return func(*args, **kwargs)
+    for kind in types:
+        overrides = kind not in PLAIN_TYPES and kind.__torch_function__ is not no_function_override
+        if overrides and subclasses_enabled():
+            return _defer(func, args, kwargs)
+    plan = plans[func]
+    if plan.handler:
+        return plan.handler(func, args, kwargs)
+    if plan.in_python:
+        return descend(func, types, args, kwargs)
+    if kwargs and (kwargs.get("device") is not None or kwargs.get("pin_memory")):
+        return handler_for(WITH_DEVICE)(func, args, kwargs)
+    return run(func, args, kwargs)
+
+
+def _defer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Let an argument's `__torch_function__` go first, and see the calls that it makes.
+
+    Declining would do that, but one that turns modes off would then return untagged results. So
+    the call is made again, and declined the second time.
+    """
+    if _deferral.pending:
+        _deferral.pending = False
+        return NotImplemented
+    with unseen():
+        source = first_gpu(map(placement_of, tensors_in((args, list(kwargs.values())))))
+    try:
+        with guessing(source), mode_stack.seen():
+            _deferral.pending = True
+            result = func(*args, **kwargs)
+    finally:
+        _deferral.pending = False
+    if source is not None:
+        with unseen():
+            settle(result, source.derived)
+    return result

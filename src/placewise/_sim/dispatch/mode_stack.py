@@ -1,0 +1,98 @@
+"""Keeping our function mode on a thread's stack, below every other mode.
+
+At the bottom it sees a call last, as the dispatcher would: after a default device has been filled
+in, and after any mode of the program's has had its say.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from placewise._sim.core.machine import state
+from placewise._sim.core.torch_private import (
+    function_depth,
+    function_mode_at,
+    pop_function_mode,
+    push_function_mode,
+)
+
+
+class Ours:
+    """Marks placewise's modes."""
+
+
+class _Thread(threading.local):
+    attached = False
+
+
+_thread = _Thread()
+_mode: list[Ours] = []
+
+
+def use(mode: Ours) -> None:
+    _mode[:] = [mode]
+
+
+def is_on() -> bool:
+    return bool(function_depth()) and function_mode_at(0) is _mode[0]
+
+
+def _rebuild(with_ours: bool) -> None:
+    stack: list[Any] = [function_mode_at(level) for level in range(function_depth())]
+    others = [mode for mode in stack if not isinstance(mode, Ours)]
+    while function_depth():
+        pop_function_mode()
+    for mode in [*_mode, *others] if with_ours else others:
+        push_function_mode(mode)
+
+
+def attach() -> None:
+    """Bring this thread into the simulation."""
+    _thread.attached = True
+    _rebuild(with_ours=True)
+
+
+def detach() -> None:
+    _rebuild(with_ours=False)
+    _thread.attached = False
+
+
+def is_attached() -> bool:
+    return _thread.attached
+
+
+def turn_on() -> None:
+    """Put the mode back while torch has it popped. The caller sees to turning it off again."""
+    if not is_on():
+        _rebuild(with_ours=True)
+
+
+def turn_off() -> None:
+    _rebuild(with_ours=False)
+
+
+@contextmanager
+def _kept_as_found() -> Iterator[None]:
+    was_on = is_on()
+    try:
+        yield
+    finally:
+        if is_on() != was_on:  # After an interrupt, this may run once the simulation is over.
+            _rebuild(was_on and state.machine is not None)
+
+
+@contextmanager
+def seen() -> Iterator[None]:
+    """Run the program's code from inside a handler, where torch has popped the mode."""
+    with _kept_as_found():
+        turn_on()
+        yield
+
+
+@contextmanager
+def lifted() -> Iterator[None]:
+    """Take the mode off the stack for a while."""
+    with _kept_as_found():
+        turn_off()
+        yield

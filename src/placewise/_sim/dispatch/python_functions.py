@@ -1,0 +1,102 @@
+"""Following torch's Python functions inside, so that each builtin they call is seen.
+
+Such a function starts by asking `has_torch_function`, and hands itself to the mode if so. torch
+pops the mode meanwhile, which would hide its body. The first time that happens, the predicates in
+its module are replaced with ones that overlook our mode. From then on the module's functions run
+straight through, which is also several times faster.
+"""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.overrides
+
+from placewise._sim.core.machine import state
+from placewise._sim.core.placement import PLAIN_TYPES
+from placewise._sim.core.torch_private import (
+    C,
+    function_depth,
+    function_modes_enabled,
+    subclasses_enabled,
+)
+from placewise._sim.patches import Patches
+
+from . import mode_stack
+from .calls import run
+
+_HANDS_OVER = torch.overrides.handle_torch_function.__code__
+_NEVER_OVERRIDE = PLAIN_TYPES | {type(None), int, float, bool}
+_patches: list[Patches] = []
+
+
+def _has_torch_function(values: Any) -> bool:
+    if state.machine is None or function_depth() != 1 or not mode_stack.is_on():
+        return bool(C._has_torch_function(values))
+    if _NEVER_OVERRIDE.issuperset(map(type, values)):
+        return False
+    return subclasses_enabled() and function_modes_enabled() and _any_override(values)
+
+
+def _any_override(values: Any) -> bool:
+    with mode_stack.lifted():
+        return bool(C._has_torch_function(values))
+
+
+def _has_torch_function_unary(value: Any) -> bool:
+    return _has_torch_function((value,))
+
+
+def _has_torch_function_variadic(*values: Any) -> bool:
+    return _has_torch_function(values)
+
+
+_PREDICATES: dict[str, tuple[Any, Callable[..., bool]]] = {
+    "has_torch_function": (C._has_torch_function, _has_torch_function),
+    "has_torch_function_unary": (C._has_torch_function_unary, _has_torch_function_unary),
+    "has_torch_function_variadic": (C._has_torch_function_variadic, _has_torch_function_variadic),
+}
+
+
+def install(patches: Patches) -> None:
+    patches.on_undo(_patches.clear)
+    _patches.append(patches)
+    builtins = torch.jit._builtins._get_builtin_table()
+    for _, predicate in _PREDICATES.values():
+        # TorchScript compiles those functions from source, and must know what these names mean.
+        patches.item(builtins, id(predicate), "aten::has_torch_function")
+
+
+def descend(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    asker = _asker()
+    if asker is None:  # A Python method that shadows a builtin one, which is what called us.
+        return run(func, args, kwargs)
+    if _replace_predicates(asker):
+        with mode_stack.seen():
+            return func(*args, **kwargs)
+    # It asks through `torch.overrides`, which stays as it is since `torch._dynamo` indexes it.
+    if hasattr(torch.overrides, "redispatch_function"):
+        with mode_stack.seen():
+            return torch.overrides.redispatch_function(func, types, args, kwargs)
+    return run(func, args, kwargs)
+
+
+def _asker() -> FrameType | None:
+    """The frame of the function that handed itself over: above `_intercept` and the mode."""
+    frame = sys._getframe(4)
+    return frame.f_back if frame.f_code is _HANDS_OVER else None
+
+
+def _replace_predicates(asker: FrameType) -> bool:
+    namespace = asker.f_globals
+    if namespace is vars(torch.overrides):
+        return False
+    for name, (real, ours) in _PREDICATES.items():
+        if namespace.get(name) is real:
+            _patches[0].item(namespace, name, ours)
+    asked = _PREDICATES.keys() & asker.f_code.co_names
+    return "overrides" not in asker.f_code.co_names and any(
+        namespace.get(name) is _PREDICATES[name][1] for name in asked
+    )

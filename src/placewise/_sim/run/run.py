@@ -1,0 +1,68 @@
+"""A whole program or test run on simulated GPUs, counted over all of its processes."""
+
+import os
+import subprocess
+
+from placewise._sim.children import delivery, environment, inbox
+from placewise._sim.children.outcome import Outcome
+from placewise._sim.children.receiving import Gathering
+from placewise._sim.options import Options
+from placewise._sim.report.entries import COLLECTED, Error, Report
+from placewise._sim.report.merge import merged, merged_errors
+
+from .autostart import Request
+
+
+class Run:
+    """Starts when it is made. Its children hand in their outcomes, and so does a run inside it."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self._children = Gathering()
+        self._earlier_simulations = len(delivery.reporting)
+        self._start = delivery.total()
+        # The program may start children before it imports torch, or never import it itself.
+        variables = {**environment.variables(options), inbox.ADDRESS: self._children.address}
+        self._variables_before = {name: os.environ.get(name) for name in variables}
+        self._popen_init_before = subprocess.Popen.__init__
+        os.environ.update(variables)
+        subprocess.Popen.__init__ = environment.popen_init()  # type: ignore[method-assign]
+        self._request = Request(options)
+        self._request.submit()
+
+    def outcome(self) -> Outcome:
+        """All that has happened so far. Only the process that made the run sees the children."""
+        return sum(self._children.outcomes(), delivery.total().since(self._start))
+
+    def report(self) -> Report:
+        """One for all processes. It is empty unless the options asked for one."""
+        options = self.options
+        reports = [Report(options.model, options.record, 0, [], [], [], [0] * options.gpus, [])]
+        if options.keep_going or options.record:
+            reports += (each.report() for each in delivery.reporting[self._earlier_simulations :])
+            reports += self._children.reports()
+        return merged(reports)
+
+    def collected_errors(self) -> list[Error]:
+        """Those of `report` that the program was spared, at a fraction of its cost."""
+        lists = [each.errors() for each in delivery.reporting[self._earlier_simulations :]]
+        lists += (report.errors for report in self._children.reports())
+        return [error for error in merged_errors(lists) if error.kind == COLLECTED]
+
+    def start_errors_afresh(self) -> None:
+        for simulation in delivery.reporting[self._earlier_simulations :]:
+            simulation.start_errors_afresh()
+
+    def hand_in(self) -> None:
+        """Stop listening to children, and pass what they said to the enclosing run."""
+        self._children.close()
+        delivery.deliver()
+
+    def stop(self) -> None:
+        self._request.withdraw()
+        subprocess.Popen.__init__ = self._popen_init_before  # type: ignore[method-assign]
+        for name, value in self._variables_before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,248 @@
+"""Backward. It runs in C++, so gradients get their devices where they come back to Python."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction, Function
+
+from placewise._sim.core.call import Operand, Refusal, operand_of
+from placewise._sim.core.machine import current, state
+from placewise._sim.core.placement import (
+    PLAIN_TYPES,
+    Placement,
+    first_gpu,
+    guessing,
+    place,
+    placement_of,
+    settle,
+    surroundings,
+    tag_of,
+)
+from placewise._sim.core.refusal import refuse
+from placewise._sim.core.torch_private import C, unseen
+from placewise._sim.core.type_names import legacy_type_name
+from placewise._sim.dispatch import calls, cpu_kernels, function_mode, mode_stack
+from placewise._sim.dispatch.dispatch_mode import exactly, suspended
+from placewise._sim.dispatch.plans import handles
+from placewise._sim.patches import Patches, wrapping
+
+
+def install(patches: Patches) -> None:
+    variable: Any = torch.autograd.Variable
+    patches.set(variable, "_execution_engine", _Engine(variable._execution_engine))
+    patches.wrap(torch.Tensor, "register_hook", _register_hook)
+    patches.wrap(C._autograd, "_push_saved_tensors_default_hooks", _push_saved_tensor_hooks)
+    for name in ("_wrap_functional_tensor", "_unwrap_functional_tensor"):
+        patches.wrap(torch._functorch.eager_transforms, name, _carrying)
+    apply = next(vars(base)["apply"] for base in Function.__mro__ if "apply" in vars(base))
+
+    def bound_apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return apply.__get__(None, cls)(*args, **kwargs)
+
+    patches.set(Function, "apply", classmethod(wrapping(bound_apply, _apply)))
+    for name in ("apply", "apply_boxed"):
+        if hasattr(BackwardCFunction, name):
+            patches.wrap(BackwardCFunction, name, _apply_backward)
+
+
+def _carrying(original: Any, tensor: torch.Tensor, *args: Any) -> Any:
+    """For the wrappers of `functionalize`, which have a storage of their own."""
+    result = original(tensor, *args)
+    with unseen():
+        settle(result, placement_of(tensor))
+    return result
+
+
+def _placements(values: Any) -> list[Placement | None]:
+    with unseen():
+        return [placement_of(v) if isinstance(v, torch.Tensor) else None for v in values]
+
+
+def _delivered(gradient: Any, placement: Placement | None) -> Any:
+    """A gradient from C++, on the device of its tensor."""
+    if placement is None or not isinstance(gradient, torch.Tensor):
+        return gradient
+    with unseen():
+        tag = tag_of(gradient)
+        if tag is not None and not tag.guessed:
+            if tag.index == placement.index:
+                return gradient
+            with suspended():
+                gradient = gradient.clone()
+        place(gradient, placement.for_result())
+    return gradient
+
+
+def _check(prefix: str, position: int, gradient: Any, placement: Placement | None) -> None:
+    """`validate_outputs` in torch/csrc/autograd/engine.cpp, which moves a 0-dim gradient."""
+    if placement is None or placement.guessed or type(gradient) not in PLAIN_TYPES:
+        return
+    with unseen():
+        given = operand_of("gradient", gradient)
+        if given is None or given.index == placement.index or gradient.dim() == 0:
+            return
+    message = (
+        f"{prefix}invalid gradient at index {position} - expected device {placement.device} but "
+        f"got {given.device}"
+    )
+    refuse(Refusal(message, [given], fix=f"move the gradient to its tensor's {placement.device}"))
+
+
+class _Engine:
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        self.run_backward = wrapping(engine.run_backward, _run_backward)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+
+def _run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+    names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    roots = _placements(given["tensors"])
+    inputs = _placements(given.get("inputs") or ())
+    for position, (gradient, root) in enumerate(zip(given["grad_tensors"], roots, strict=False)):
+        _check("", position, gradient, root)
+    seeds = _placements(given["grad_tensors"])
+    source = first_gpu(filter(None, [*roots, *seeds, *inputs]))
+    state.operations += source is not None
+    watched = current().watchers or cpu_kernels.backward_needs_exact_path()
+    with mode_stack.seen(), exactly(source, judging=False) if watched else guessing(source):
+        gradients = original(*args, **kwargs)
+    if gradients is None or kwargs.get("accumulate_grad"):
+        return gradients
+    return tuple(map(_delivered, gradients, inputs))
+
+
+@handles("grad.__get__", "_grad.__get__")
+def _get_grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    gradient = func(*args)
+    if gradient is not None:
+        tag = tag_of(gradient)
+        if tag is None or tag.guessed:
+            place(gradient, placement_of(args[0]).for_result())
+    return gradient
+
+
+@handles("grad.__set__", "_grad.__set__")
+def _set_grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """torch/csrc/autograd/python_variable.cpp."""
+    if isinstance(args[1], torch.Tensor) and not (args[0].is_meta or args[1].is_meta):
+        ends = zip(("self", "grad"), args, strict=True)
+        tensor, gradient = (Operand(name, it, placement_of(it)) for name, it in ends)
+        guessed = tensor.placement.guessed or gradient.placement.guessed
+        if tensor.index != gradient.index and not guessed:
+            if tensor.on_gpu and gradient.on_gpu:
+                what, given, wanted = "located on device with index", gradient.index, tensor.index
+            else:
+                what, given, wanted = "with device type", gradient.device.type, tensor.device.type  # type: ignore[assignment]
+            message = (
+                f"attempting to assign a gradient {what} '{given}' to a tensor {what} '{wanted}'. "
+                "Please ensure that the gradient and the tensor are on the same device"
+            )
+            refuse(Refusal(message, [tensor, gradient]))
+    func(*args)
+
+
+def _register_hook(original: Any, tensor: torch.Tensor, hook: Callable[..., Any]) -> Any:
+    with unseen():
+        # A leaf may be moved later, and a reference to it from its own hook would be a cycle.
+        fixed = None if tensor.is_leaf else placement_of(tensor)
+        identity = tensor._cdata
+
+    def call(hook: Any, gradient: Any) -> Any:
+        placement = fixed
+        leaf = getattr(C._current_autograd_node(), "variable", None)
+        with unseen():
+            if leaf is not None and leaf._cdata == identity:
+                placement = placement_of(leaf)
+        gradient = _delivered(gradient, placement)
+        result = hook(gradient)
+        if placement is not None and isinstance(result, torch.Tensor):
+            _check_hook(hook, gradient, result)
+        return result
+
+    return original(tensor, wrapping(hook, call))
+
+
+def _check_hook(hook: Any, gradient: torch.Tensor, result: torch.Tensor) -> None:
+    """`check_variable_result` in torch/csrc/autograd/custom_function.cpp."""
+    with unseen():
+        before, after = operand_of("gradient", gradient), operand_of("result", result)
+    if before and after and before.on_gpu != after.on_gpu:
+        was, got = (legacy_type_name(o.tensor, o.on_gpu) for o in (before, after))
+        name = getattr(hook, "__name__", "<unknown>")
+        message = f"hook '{name}' has changed the type of value (was {was} got {got})"
+        refuse(Refusal(message, [before, after]))
+
+
+def _apply(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    inputs = _placements(args)
+    result = original(cls, *args, **kwargs)
+    outputs = result if isinstance(result, tuple) else (result,)
+    with unseen():
+        source = first_gpu(filter(None, inputs))
+        with guessing(source):  # for what a compiled extension returned
+            ends = inputs, _placements(outputs)
+        for output in outputs:
+            node = output.grad_fn if isinstance(output, torch.Tensor) else None
+            if getattr(node, "_forward_cls", None) is cls:
+                node._placewise = ends  # type: ignore[union-attr]
+                break
+    return result
+
+
+def _apply_backward(original: Any, node: Any, *gradients: Any) -> Any:
+    if not hasattr(node, "_placewise") or any(isinstance(g, list) for g in gradients):
+        return original(node, *gradients)
+    inputs, outputs = node._placewise
+    with guessing(first_gpu(filter(None, [*outputs, *inputs]))):
+        results = original(node, *map(_delivered, gradients, outputs))
+    returned = results if isinstance(results, tuple) else (results,)
+    edges = [
+        (gradient, placement if needed else None)
+        for gradient, placement, needed in zip(
+            returned, inputs, node.needs_input_grad, strict=False
+        )
+        if placement is not None
+    ]
+    for position, (gradient, placement) in enumerate(edges):
+        _check(f"Function {type(node).__name__} returned an ", position, gradient, placement)
+    # The engine would have moved a scalar, and would take a subclass from any device.
+    moved = tuple(map(_delivered, returned, inputs)) + returned[len(inputs) :]
+    return moved if isinstance(results, tuple) else moved[0]
+
+
+def _push_saved_tensor_hooks(original: Any, pack: Any, unpack: Any) -> None:
+    original(wrapping(pack, _pack), wrapping(unpack, _unpack))
+
+
+def _pack(hook: Any, tensor: torch.Tensor) -> Any:
+    """C++ calls this in mid-call, with the mode popped and the call's results not yet tagged."""
+    with guessing(_running_call() or surroundings.guess), mode_stack.seen():
+        with unseen():
+            placement_of(tensor)
+        return hook(tensor)
+
+
+def _unpack(hook: Any, packed: Any) -> Any:
+    with mode_stack.seen():
+        return hook(packed)
+
+
+# The functions that call torch for the program. Each keeps the call's placement in `target`.
+_CALLERS = (function_mode.Interceptor.__torch_function__.__code__, calls._call.__code__)
+
+
+def _running_call() -> Placement | None:
+    """Read from the innermost caller's frame, so that the fast path pays nothing for it."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _run_backward.__code__:
+        if frame.f_code in _CALLERS:
+            return frame.f_locals.get("target") or None
+        frame = frame.f_back
+    return None

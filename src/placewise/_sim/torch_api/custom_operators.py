@@ -1,0 +1,30 @@
+"""Operators that extensions and `torch.library` define. Their Python parts must be seen too."""
+
+from typing import Any
+
+import torch
+
+from placewise._sim.core.placement import first_gpu, tensors_in
+from placewise._sim.core.torch_private import C, has_kernel, keys_kept, unseen
+from placewise._sim.dispatch import autocast, mode_stack
+from placewise._sim.dispatch.calls import made_on, require_present, run
+from placewise._sim.dispatch.dispatch_mode import exactly
+from placewise._sim.dispatch.plans import EXTENSION, handles
+
+
+@handles(EXTENSION)
+def _call_extension(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    source = first_gpu(map(require_present, tensors_in((*args, *kwargs.values()))))
+    operator = func
+    if source is not None and isinstance(func, torch._ops.OpOverloadPacket):
+        operator = getattr(func, C._jit_resolve_packet(func._qualified_op_name, *args, **kwargs))
+    if source is None or not C._dispatch_has_kernel(operator.name()):
+        return run(func, args, kwargs)
+    with keys_kept(), exactly(source), mode_stack.seen():
+        autocast.switch_to_gpu()
+        if autocast.is_on() and has_kernel(operator, "AutocastCUDA"):  # by `register_autocast`
+            C._dispatch_tls_set_dispatch_key_included(C.DispatchKey.AutocastCUDA, True)
+        # Unlike a plain call, this one does not stop at the function mode again.
+        result = C._dispatch_call_boxed(operator._handle, *args, **kwargs)
+    with unseen():
+        return made_on(source.derived, result)

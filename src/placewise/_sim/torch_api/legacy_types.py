@@ -1,0 +1,182 @@
+"""`torch.FloatTensor`, `torch.cuda.LongTensor` and their like, `Tensor.type` and `Tensor.new`.
+
+The rules are those of torch/csrc/utils/tensor_new.cpp.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from placewise._sim.core.call import Refusal, operands_of
+from placewise._sim.core.frames import hide_own_frames, user_site
+from placewise._sim.core.machine import HOST, as_device, current, state
+from placewise._sim.core.placement import How, Placement, home_of, place, placement_of, tag_of
+from placewise._sim.core.refusal import refuse
+from placewise._sim.core.torch_private import C, unseen
+from placewise._sim.core.type_names import legacy_type_name
+from placewise._sim.dispatch.calls import made_on, run
+from placewise._sim.dispatch.dispatch_mode import suspended
+from placewise._sim.dispatch.plans import handles
+from placewise._sim.patches import Patches
+
+from .transfers import move, report_copy
+
+_REAL_TYPES: dict[str, Any] = {
+    f"{kind.__module__}.{kind.__name__}": kind for kind in torch._tensor_classes
+}
+_RealType = type(torch.FloatTensor)
+
+
+class _LegacyType(type):
+    """The metaclass of the stand-ins. The real types are final and see every tensor on the CPU."""
+
+    real: Any
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if state.machine is None:
+                return cls.real(*args, **kwargs)
+            index = current().checked(None) if cls.real.is_cuda else HOST
+            with unseen():
+                return _construct(_on_cpu(cls.real), index, args, kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        if state.machine is None or not isinstance(value, torch.Tensor):
+            return isinstance(value, cls.real)
+        with unseen():
+            return value.is_cuda == cls.real.is_cuda and isinstance(value, _on_cpu(cls.real))
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return kind is cls or kind is cls.real
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.real, name)
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls.real
+
+    def __hash__(cls) -> int:
+        return hash(cls.real)
+
+
+@functools.cache
+def _stand_in(real: Any) -> type:
+    return _LegacyType(real.__name__, (), {"real": real, "__module__": real.__module__})
+
+
+def install(patches: Patches) -> None:
+    for real in _REAL_TYPES.values():
+        module = functools.reduce(getattr, real.__module__.split(".")[1:], torch)
+        patches.set(module, real.__name__, _stand_in(real))
+    patches.wrap(torch.Tensor, "__init__", _initialise)
+    patches.wrap(C, "_set_default_tensor_type", _set_default_tensor_type)
+    patches.provide(C, "_get_default_device", lambda: "cuda" if current().default_on_gpu else "cpu")
+
+
+def _real_type(kind: Any) -> Any:
+    """The real legacy type that a name, a stand-in or a real type means, or `None`."""
+    if isinstance(kind, str):
+        return _REAL_TYPES.get(kind)
+    if isinstance(kind, _LegacyType):
+        return kind.real
+    return kind if isinstance(kind, _RealType) else None
+
+
+def _on_cpu(real: Any) -> Any:
+    return _REAL_TYPES[f"{real.__module__.replace('.cuda', '')}.{real.__name__}"]
+
+
+def _construct(make: Any, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Call a CPU constructor as if it were that of GPU `index`."""
+    kind = "cpu" if index == HOST else "cuda"
+    kwargs = dict(kwargs)
+    if (named := kwargs.pop("device", None)) is not None:
+        device = as_device(named)
+        if device.type != kind:
+            message = (
+                f"legacy constructor expects device type: {kind} but device type: {device.type} "
+                "was passed"
+            )
+            refuse(Refusal(message, fix="use torch.tensor(data, dtype=..., device=...)"))
+        index = current().index_of(device)
+    given = args[0] if args else None
+    if isinstance(given, torch.Tensor) and len(args) == 1 and given.device.type != kind:
+        wanted = _options(make(), index)
+        message = f"expected {wanted} (got {_options(given, placement_of(given).index)})"
+        refuse(Refusal(message, operands_of("data", given), TypeError))
+    with suspended():
+        result = make(*args, **kwargs)
+        if index != HOST and result.layout == torch.strided and not home_of(result).resizable():
+            result = result.clone()  # It was borrowed from an array.
+    made_on(Placement(index, How.WRAPPED if index == HOST else How.MADE, user_site()), result)
+    if index != HOST and isinstance(given, list | tuple) and not isinstance(given, torch.Size):
+        report_copy(result, HOST, index)
+    return result
+
+
+def _options(tensor: torch.Tensor, index: int) -> str:
+    dtype = _CPP_TYPES.get(tensor.dtype, str(tensor.dtype).removeprefix("torch."))
+    return (
+        f"TensorOptions(dtype={dtype}, device={'cpu' if index == HOST else f'cuda:{index}'}, "
+        "layout=Strided, requires_grad=false (default), pinned_memory=false (default), "
+        "memory_format=(nullopt))"
+    )
+
+
+_CPP_TYPES = {
+    torch.float16: "c10::Half",
+    torch.bfloat16: "c10::BFloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.uint8: "unsigned char",
+    torch.int8: "signed char",
+    torch.int16: "short int",
+    torch.int32: "int",
+    torch.int64: "long int",
+}
+
+
+def _initialise(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> None:
+    """`torch.Tensor(...)` bypasses the function mode."""
+    if type(tensor) is torch.Tensor:
+        machine = current()
+        with unseen():
+            if tag_of(tensor) is None:
+                index = machine.checked(None) if machine.default_on_gpu else HOST
+                place(tensor, Placement(index, How.WRAPPED, user_site()))
+
+
+@handles("new")
+def _new(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if args[0].is_meta:
+        return func(*args, **kwargs)
+    return _construct(args[0].new, placement_of(args[0]).index, args[1:], kwargs)
+
+
+@handles("type")
+def _type(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A dtype keeps the device. A legacy type sets the device's type, and keeps the index if that
+    is unchanged."""
+    tensor = args[0]
+    options = {**dict(zip(("dtype", "non_blocking"), args[1:], strict=False)), **kwargs}
+    kind = options.get("dtype")
+    if kind is None:
+        return legacy_type_name(tensor, placement_of(tensor).index != HOST)
+    if kind is torch.Tensor or kind == "torch.Tensor":
+        on_gpu, dtype = current().default_on_gpu, torch.get_default_dtype()
+    elif real := _real_type(kind):
+        on_gpu, dtype = real.is_cuda, real.dtype
+    else:
+        return run(func, args, kwargs)
+    device = tensor.device if tensor.is_cuda and on_gpu else as_device("cuda" if on_gpu else "cpu")
+    return move(tensor, device, dtype=dtype, non_blocking=options.get("non_blocking", False))
+
+
+def _set_default_tensor_type(original: Any, kind: Any) -> None:
+    real = _real_type(kind)
+    original(_on_cpu(real) if real else kind)
+    current().default_on_gpu = bool(real and real.is_cuda)

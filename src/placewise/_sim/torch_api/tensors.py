@@ -1,0 +1,149 @@
+"""What a tensor says about its device, and the assignments that may change it."""
+
+from typing import Any
+
+import torch
+
+from placewise._sim.core.call import Operand, Refusal, operands_of
+from placewise._sim.core.frames import user_site
+from placewise._sim.core.machine import HOST, as_device, current
+from placewise._sim.core.placement import (
+    How,
+    Placement,
+    device_at,
+    home_of,
+    placement_of,
+    settle,
+    surroundings,
+    tag_of,
+)
+from placewise._sim.core.refusal import lent, refuse
+from placewise._sim.core.torch_private import C, faking, unseen
+from placewise._sim.dispatch.calls import run
+from placewise._sim.dispatch.plans import handles
+from placewise._sim.patches import Patches, wrapping
+
+_real_device = C.TensorBase.device.__get__
+# `_make_wrapper_subclass` takes this many arguments before `device`, and these from there on.
+_WRAPPER_POSITIONALS = 7
+_WRAPPER_PARAMETERS = (
+    *("device", "pin_memory", "requires_grad", "dispatch_sizes_strides_policy"),
+    *("dispatch_device", "dispatch_layout", "_extra_dispatch_keys", "storage_size"),
+)
+
+
+def install(patches: Patches) -> None:
+    # Properties of the class, since C++ calls back into Python with the function mode popped.
+    patches.set(torch.Tensor, "device", property(_device))
+    patches.set(torch.Tensor, "is_cuda", property(lambda tensor: _device(tensor).type == "cuda"))
+    patches.set(torch.Tensor, "is_cpu", property(lambda tensor: _device(tensor).type == "cpu"))
+    patches.wrap(torch.Tensor, "set_", _set)
+    make_wrapper = wrapping(C.TensorBase._make_wrapper_subclass, _make_wrapper)
+    patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper))
+
+
+def _device(tensor: torch.Tensor) -> torch.device:
+    with unseen():
+        tag = tag_of(tensor) or (surroundings.guess and placement_of(tensor))
+        if tag is None or tag.index == HOST:
+            return lent(_real_device(tensor), tag)
+    return device_at(tag.index)
+
+
+@handles("get_device")
+def _get_device(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    index = placement_of(args[0]).index if args else HOST
+    return int(func(*args, **kwargs)) if index == HOST else index
+
+
+@handles("device", "_parse_to")
+def _parse_device(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """torch reads a bare index as the accelerator's, and a tensor's device from C++."""
+    if args and isinstance(args[0], torch.Tensor) and func is not torch.device:
+        return (args[0].device, *func(*args, **kwargs)[1:])
+    if "tensor" in kwargs:
+        return (kwargs["tensor"].device, *func(*args, **kwargs)[1:])
+    if args and type(args[0]) is int:
+        args = (as_device(args[0]), *args[1:])
+    if type(kwargs.get("device")) is int:
+        kwargs = {**kwargs, "device": as_device(kwargs["device"])}
+    return func(*args, **kwargs)
+
+
+@handles("record_stream")
+def _record_stream(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if placement_of(args[0]).index == HOST:
+        func(*args, **kwargs)
+
+
+@handles("apply_", "map_", "map2_")
+def _python_elementwise(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """torch/csrc/utils/tensor_apply.cpp."""
+    if placement_of(args[0]).index != HOST:
+        message = f"{func.__name__} is only implemented on CPU tensors"
+        refuse(Refusal(message, operands_of("self", args[0]), TypeError))
+    return run(func, args, kwargs)
+
+
+@handles("data.__set__")
+def _set_data(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    tensor, data = args
+    if isinstance(data, torch.Tensor) and placement_of(tensor).index != placement_of(data).index:
+        if tensor.is_leaf and tensor.grad is not None:
+            settle(tensor.grad, placement_of(tensor).for_result())  # It stays behind.
+        if tensor.requires_grad and tensor.layout == data.layout == torch.strided:
+            # A change of device resets the gradient accumulator, and with it DDP's hooks
+            # (`set_data` in torch/csrc/autograd/variable.cpp). So does one of dtype.
+            other = torch.float32 if tensor.dtype == torch.float64 else torch.float64
+            if _is_plain(tensor, data):
+                func(tensor, torch.empty(0, dtype=other))
+    func(tensor, data)
+
+
+def _is_plain(tensor: torch.Tensor, data: torch.Tensor) -> bool:
+    """Whether both can be exchanged with an empty CPU tensor, so that neither step can fail."""
+    empty = torch.empty(0)
+    compatible = torch._has_compatible_shallow_copy_type
+    differentiable = data.is_floating_point() or data.is_complex()
+    return differentiable and compatible(tensor, empty) and compatible(data, empty)
+
+
+def _set(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """`checkSetStorage` in ATen/native/Resize.h. With a storage, `set_` bypasses the mode."""
+    source = args[0] if args else kwargs.get("source")
+    with unseen():
+        placement = placement_of(tensor)
+        storage = getattr(source, "_untyped_storage", source)
+        if isinstance(source, torch.Tensor):
+            placement_of(source)
+            storage = home_of(source)
+        if isinstance(storage, torch.UntypedStorage) and not tensor.is_meta:
+            other = getattr(storage, "_placewise", None) or Placement(HOST, How.UNKNOWN)
+            if other.index != placement.index and not (other.guessed or placement.guessed):
+                message = (
+                    f'Attempted to set the storage of a tensor on device "{placement.device}" to '
+                    f'a storage on different device "{other.device}".  This is no longer allowed; '
+                    "the devices must match."
+                )
+                operands = [Operand("self", tensor, placement), *operands_of("source", source)]
+                refuse(Refusal(message, operands))
+    original(tensor, *args, **kwargs)
+    if source is None:
+        with unseen():
+            settle(tensor, placement)
+    return tensor
+
+
+def _make_wrapper(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper subclass made for `cuda` gets CUDA's dispatch key, which a CPU cannot serve."""
+    kwargs.update(zip(_WRAPPER_PARAMETERS, args[_WRAPPER_POSITIONALS:], strict=False))
+    args = args[:_WRAPPER_POSITIONALS]
+    device = kwargs.get("device")
+    index = HOST if device is None or faking() else current().index_of(device)
+    if index == HOST:
+        return original(*args, **kwargs)
+    # Autograd aborts the process if `dispatch_device` lets the subclass tell it "cuda".
+    wrapper = original(*args, **{**kwargs, "device": "cpu", "dispatch_device": False})
+    with unseen():
+        home_of(wrapper)._placewise = Placement(index, How.MADE, user_site())
+    return wrapper

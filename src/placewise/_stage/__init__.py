@@ -1,0 +1,1 @@
+"""`Stage`: one phase of a run, with its device and its precision."""

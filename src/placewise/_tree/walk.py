@@ -1,0 +1,108 @@
+"""The traversal that moving and checking share. It is a loop, so cycles and any depth work."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, TypeVar
+
+from .classify import ATOMS, Kind, Role, kind_of, kind_of_type, registered
+from .containers import Entries
+
+_Class = TypeVar("_Class", bound=type)
+
+
+def register(cls: _Class) -> _Class:
+    """Make `to_device` and the device checks open the attributes of `cls` and its subclasses.
+
+    Returns `cls`, so it is also a class decorator.
+    """
+    if not isinstance(cls, type):
+        raise TypeError(f"register takes a class, not an instance of {type(cls).__name__}.")
+    kind = kind_of_type(cls)
+    if kind.role in (Role.TENSOR, Role.IN_PLACE):
+        return cls
+    if kind.layout is None or cls is object:
+        raise TypeError(
+            f"A {cls.__name__} cannot be copied attribute by attribute. Give it a `to` method, or "
+            "register it with torch's pytree."
+        )
+    registered.add(cls)
+    kind_of_type.cache_clear()
+    return cls
+
+
+class Node:
+    """One object of a batch, and the first way in which it was reached."""
+
+    __slots__ = ("attributes", "is_attribute", "items", "key", "kind", "parent", "value")
+
+    def __init__(self, value: Any, parent: "Node | None", key: Any, is_attribute: bool) -> None:
+        self.value = value
+        self.kind: Kind = kind_of(value)
+        self.parent = parent
+        self.key = key
+        self.is_attribute = is_attribute
+        self.items: Entries = []
+        self.attributes: Entries = []
+
+    def lineage(self) -> list["Node"]:
+        """The nodes from the root to this one."""
+        nodes = [self]
+        while nodes[-1].parent is not None:
+            nodes.append(nodes[-1].parent)
+        return nodes[::-1]
+
+    def path(self) -> str:
+        """The expression that reaches this object, such as `batch['image'].boxes[0]`."""
+        return "".join(node._step() for node in self.lineage())
+
+    def _step(self) -> str:
+        if self.parent is None:
+            return str(self.key)
+        holder = self.parent.value
+        if self.is_attribute:
+            # A `UserDict` is indexed as `batch['x']`, not as `batch.data['x']`.
+            is_store = not self.parent.items and (
+                (isinstance(holder, Mapping) and isinstance(self.value, dict))
+                or (isinstance(holder, Sequence) and isinstance(self.value, list | tuple))
+            )
+            return "" if is_store else f".{self.key}"
+        if isinstance(holder, tuple) and hasattr(holder, "_fields"):
+            return f".{holder._fields[self.key]}"
+        return f"[{self.key!r}]"
+
+
+def walk(roots: Entries, opens: Container[Role], skip: Container[int] = ()) -> dict[int, Node]:
+    """Each object under the named `roots`, once, by its id and in reading order.
+
+    Only objects whose role is in `opens` are looked into. Those whose id is in `skip` are left out.
+    """
+    nodes: dict[int, Node] = {}
+    stack: list[tuple[Any, Node | None, Any, bool]]
+    stack = [(value, None, name, False) for name, value in reversed(roots)]
+    while stack:
+        value, parent, key, is_attribute = stack.pop()
+        if type(value) in ATOMS or id(value) in nodes or id(value) in skip:
+            continue
+        node = nodes[id(value)] = Node(value, parent, key, is_attribute)
+        layout = node.kind.layout
+        if layout is not None and node.kind.role in opens:
+            node.items, node.attributes = layout.items(value), layout.attributes(value)
+            stack += [(child, node, name, True) for name, child in reversed(node.attributes)]
+            stack += [(child, node, key, False) for key, child in reversed(node.items)]
+    return nodes
+
+
+def holders(nodes: dict[int, Node], roles: Container[Role]) -> set[int]:
+    """The ids of the nodes with one of these roles, and of all nodes that lead to one."""
+    parents: dict[int, list[int]] = {}
+    for identity, node in nodes.items():
+        for _, child in node.items + node.attributes:
+            if id(child) in nodes:
+                parents.setdefault(id(child), []).append(identity)
+    stack = [identity for identity, node in nodes.items() if node.kind.role in roles]
+    found = set(stack)
+    while stack:
+        for parent in parents.get(stack.pop(), ()):
+            if parent not in found:
+                found.add(parent)
+                stack.append(parent)
+    return found
