@@ -77,7 +77,7 @@ print(torch.cuda.device_count())
 
 def test_swallowed_errors_are_listed_and_a_fatal_one_is_not(placewise_run):
     program = """
-from placewise._sim.machine import not_simulated
+from placewise._sim.core.machine import not_simulated
 for _ in range(2):
     try: raise not_simulated("this")
     except RuntimeError: pass

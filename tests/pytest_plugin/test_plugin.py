@@ -16,7 +16,7 @@ assert torch.cuda.device_count() == 2
 SUITE = """
 import subprocess, sys, unittest
 import placewise, pytest, torch
-from placewise._sim.machine import not_simulated
+from placewise._sim.core.machine import not_simulated
 
 def graph(): raise not_simulated("graphs")
 
@@ -54,7 +54,7 @@ class TestUnit(unittest.TestCase):
 """
 IN_CHILDREN = """
 import subprocess, sys, torch
-from placewise._sim.machine import not_simulated
+from placewise._sim.core.machine import not_simulated
 
 class Graphs(torch.utils.data.Dataset):
     def __len__(self): return 1

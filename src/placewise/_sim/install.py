@@ -1,22 +1,12 @@
-"""Stand-ins for the parts of torch that need a GPU, a module each.
+"""Putting the simulator into torch: the engine, the shared stand-ins and one back end."""
 
-A module registers handlers for calls that reach the function mode when it is imported, and
-patches what bypasses the mode in its `install`.
-"""
+from importlib import import_module
 
-from .backends.cuda import (
-    attention,
-    build,
-    driver,
-    memory,
-    nccl,
-    profiler,
-    rnn,
-    streams,
-    unsupported,
-)
-from .dispatch import autocast, python_functions
-from .patches import Patches
+from .core.backend import Backend
+from .core.placement import simulated
+from .core.stand_ins import TorchPatches
+from .dispatch import autocast, function_mode, python_functions
+from .dispatch.plans import plans
 from .torch_api import (
     autograd,
     compilers,
@@ -33,26 +23,21 @@ from .torch_api import (
     warning_lines,
 )
 
-# Importing these is all that they need.
-__all__ = ["custom_operators", "fft", "function_mode", "install", "transfers"]
-
-_INSTALLED = (
-    unsupported,  # first, since the others replace what they do support
-    *(
-        storages,
-        tensors,
-        factories,
-        legacy_types,
-        interop,
-        python_functions,
-        threads,
-        warning_lines,
-    ),
-    *(build, driver, streams, generators, memory),
-    *(autograd, autocast, optimizers, attention, rnn, compilers, profiler, nccl),
+_MODULES = (
+    *(function_mode, python_functions, autocast, threads, warning_lines),
+    *(storages, tensors, factories, transfers, legacy_types, interop, generators),
+    *(autograd, optimizers, custom_operators, compilers),
 )
 
 
-def install(patches: Patches) -> None:
-    for module in _INSTALLED:
+def backend_for(device_type: str) -> Backend:
+    backend: Backend = import_module(f"placewise._sim.backends.{device_type}").BACKEND
+    return backend
+
+
+def install(patches: TorchPatches, device_type: str) -> None:
+    package = import_module(f"placewise._sim.backends.{device_type}")
+    simulated.device_type = device_type
+    for module in (*_MODULES, package):
         module.install(patches)
+    plans.use(package.BACKEND, patches.handlers)

@@ -1,32 +1,10 @@
 """What a simulation is asked to be, checked before anything starts."""
 
-import re
 from dataclasses import dataclass
-from typing import NamedTuple
 
-_GIB = 1 << 30
+from .models import MODELS, model_key, size_in_bytes
+
 _MOST_GPUS = 64  # C10_COMPILE_TIME_MAX_GPUS
-
-
-class Model(NamedTuple):
-    name: str
-    capability: tuple[int, int]
-    memory: int
-    multiprocessors: int
-
-
-MODELS = {
-    "T4": Model("Tesla T4", (7, 5), 16 * _GIB, 40),
-    "V100": Model("Tesla V100-SXM2-16GB", (7, 0), 16 * _GIB, 80),
-    "A10": Model("NVIDIA A10", (8, 6), 24 * _GIB, 72),
-    "A100": Model("NVIDIA A100-SXM4-40GB", (8, 0), 40 * _GIB, 108),
-    "L4": Model("NVIDIA L4", (8, 9), 24 * _GIB, 58),
-    "L40S": Model("NVIDIA L40S", (8, 9), 48 * _GIB, 142),
-    "RTX3090": Model("NVIDIA GeForce RTX 3090", (8, 6), 24 * _GIB, 82),
-    "RTX4090": Model("NVIDIA GeForce RTX 4090", (8, 9), 24 * _GIB, 128),
-    "H100": Model("NVIDIA H100 80GB HBM3", (9, 0), 80 * _GIB, 132),
-    "H200": Model("NVIDIA H200", (9, 0), 141 * _GIB, 132),
-}
 
 
 @dataclass(frozen=True)
@@ -38,6 +16,7 @@ class Options:
     memory: int
     keep_going: bool
     record: bool
+    device: str = "cuda"  # the back end, by its device type
 
     @classmethod
     def checked(
@@ -53,25 +32,6 @@ class Options:
             raise TypeError(f"gpus must be a whole number, not {gpus!r}{hint}")
         if not 1 <= gpus <= _MOST_GPUS:
             raise ValueError(f"gpus must be from 1 to {_MOST_GPUS}, not {gpus}")
-        if not isinstance(model, str):
-            raise TypeError(f"model must be a name such as 'A100', not {model!r}")
-        key = re.sub(r"NVIDIA|TESLA|GEFORCE|[\s_-]", "", model.upper())
-        if key not in MODELS:
-            raise ValueError(f"unknown GPU model {model!r}; choose from {', '.join(MODELS)}")
-        size = MODELS[key].memory if memory is None else _bytes(memory)
+        key = model_key(model)
+        size = MODELS[key].memory if memory is None else size_in_bytes(memory)
         return cls(gpus, key, size, bool(keep_going), bool(record) or memory is not None)
-
-
-def _bytes(memory: int | str) -> int:
-    advice = "give bytes, or a size such as '16GiB' or '500MB'"
-    if isinstance(memory, bool) or not isinstance(memory, int | str):
-        raise TypeError(f"memory cannot be {memory!r}; {advice}")
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?(b?)", str(memory).strip().lower())
-    size = 0
-    if match:
-        number, prefix, binary, unit = match.groups()
-        base = 1000 if unit and not binary else 1024
-        size = int(float(number) * base ** " kmgt".index(prefix or " "))
-    if size <= 0:
-        raise ValueError(f"memory cannot be {memory!r}; {advice}")
-    return size

@@ -1,11 +1,9 @@
-"""One registry of changes to torch, each with its undo."""
+"""Changes to modules, classes and the environment, each with its undo. It loads no torch."""
 
 import functools
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
-from .core.frames import hide_own_frames
-from .core.machine import state
 from .import_hooks import when_imported
 
 _ABSENT = object()
@@ -40,15 +38,6 @@ class Patches:
             self.on_undo(lambda: mapping.pop(key, None))
         mapping[key] = value
 
-    def wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
-        """Replace a function or method with `handler(original, *args, **kwargs)`."""
-        self.set(owner, name, wrapping(getattr(owner, name), handler))
-
-    def provide(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
-        """Replace a function with `function`, or add it where this build of torch lacks it."""
-        original = getattr(owner, name, function)
-        self.set(owner, name, wrapping(original, lambda _, /, *a, **k: function(*a, **k)))
-
     def on_import(self, module: str, callback: Callable[[], None]) -> None:
         """Call back once `module` is imported, unless these patches are undone first."""
         self.on_undo(when_imported(module, callback))
@@ -63,19 +52,3 @@ class Patches:
                 interrupt = error
         if interrupt is not None:
             raise interrupt
-
-
-def wrapping(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
-    """A stand-in for `original`. One that a program keeps past the simulation acts as that."""
-
-    @functools.wraps(original, updated=())
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        try:
-            if state.machine is None:
-                return original(*args, **kwargs)
-            return handler(original, *args, **kwargs)
-        except BaseException as error:
-            hide_own_frames(error)
-            raise
-
-    return stand_in

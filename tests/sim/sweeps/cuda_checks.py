@@ -15,8 +15,9 @@ import torch
 
 import placewise
 from placewise._sim.backends.cuda.rules.operators import judge
+from placewise._sim.backends.cuda.rules.table import rows
 from placewise._sim.core.call import Call
-from placewise._sim.core.schema import rows, signature_of
+from placewise._sim.core.schema import signature_of
 
 CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 GENERATED = "when checking argument in method"

@@ -8,12 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
-
-from placewise._sim.backends.cuda.allocator import Allocator, Block, segment_size
-from placewise._sim.backends.cuda.streams import current_stream_id
-from placewise._sim.core.lines import Line, user_line
-from placewise._sim.core.machine import HOST, Machine
+from placewise._sim.core.frames import Line, user_line
+from placewise._sim.core.machine import Machine
+from placewise._sim.core.placement import HOST, device_at
 from placewise._sim.report import wording
 from placewise._sim.report.entries import Memory
 from placewise._sim.report.terminal import table
@@ -28,7 +25,7 @@ class Claim:
 
     __slots__ = ("block", "holders", "index", "line")
 
-    def __init__(self, index: int, block: Block, line: Line) -> None:
+    def __init__(self, index: int, block: Any, line: Line) -> None:
         self.index = index
         self.block = block
         self.line = line
@@ -55,7 +52,7 @@ class Ledger:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         count = machine.options.gpus
-        self._allocators = [Allocator(machine.options.memory) for _ in range(count)]
+        self._allocators = [machine.backend.allocator(machine.options.memory) for _ in range(count)]
         self._histories = [History() for _ in range(count)]
         self._holders: dict[int, _Holder] = {}  # by the storage's id
         self._dead: deque[_Holder] = deque()
@@ -121,12 +118,12 @@ class Ledger:
     def require(self, size: int, index: int) -> None:
         """Raise now if a tensor of this size would not fit."""
         with self._books():
-            stream = current_stream_id(self._machine, index)
+            stream = self._machine.stream(index)
             if not self._allocators[index].can_allocate(size, stream):
                 raise self._out_of_memory(size, index)
 
     @contextmanager
-    def allocator(self, index: int) -> Iterator[Allocator]:
+    def allocator(self, index: int) -> Iterator[Any]:
         with self._books():
             yield self._allocators[index]
 
@@ -176,13 +173,10 @@ class Ledger:
         if request and holder() is not None:
             index = holder.index
             allocator = self._allocators[index]
-            block = allocator.allocate(request, current_stream_id(self._machine, index))
+            block = allocator.allocate(request, self._machine.stream(index))
             if block is None:
                 raise self._out_of_memory(request, index)
-            total = allocator.total
-            self._histories[index].add(
-                line, block.size, total.allocated_bytes.current, total.reserved_bytes.current
-            )
+            self._histories[index].add(line, block.size, allocator.allocated, allocator.reserved)
             holder.claims.insert(0, Claim(index, block, line))
         if old is not None:
             self._release(old)
@@ -198,13 +192,13 @@ class Ledger:
     def _out_of_memory(self, request: int, index: int) -> Exception:
         history = self._histories[index]
         history.failures += 1
-        error = torch.OutOfMemoryError(_complaint(self._allocators[index], request, index))
+        error = self._allocators[index].out_of_memory(request, index)
         rows = [
             (e, wording.size(e.bytes), wording.counted(e.count, "tensor")) for e in history.live()
         ]
         lines = [
             f"placewise: raised by a simulated GPU, on a request for {wording.size(request)}.",
-            f"  The largest live tensors on cuda:{index}, by line:"
+            f"  The largest live tensors on {device_at(index)}, by line:"
             if rows
             else "  It holds nothing.",
             *(f"  {line}" for line in table(rows, _MOST_LINES_IN_NOTE)),
@@ -212,21 +206,3 @@ class Ledger:
         ]
         error.add_note("\n".join(lines))
         return error
-
-
-def _complaint(allocator: Allocator, request: int, index: int) -> str:
-    """`DeviceCachingAllocator::malloc` in c10/cuda/CUDACachingAllocator.cpp."""
-    size = wording.size
-    allocated = allocator.total.allocated_bytes.current
-    reserved = allocator.total.reserved_bytes.current
-    limit = f"{size(allocator.allowed)} allowed; " if allocator.fraction < 1 else ""
-    return (
-        f"CUDA out of memory. Tried to allocate {size(segment_size(request))}. GPU {index} has a "
-        f"total capacity of {size(allocator.capacity)} of which "
-        f"{size(allocator.capacity - reserved)} is free. {limit}Of the allocated memory "
-        f"{size(allocated)} is allocated by PyTorch, and {size(reserved - allocated)} is reserved "
-        "by PyTorch but unallocated. If reserved but unallocated memory is large try setting "
-        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See "
-        "documentation for Memory Management  (https://docs.pytorch.org/docs/stable/notes/"
-        "cuda.html#optimizing-memory-usage-with-pytorch-cuda-alloc-conf)"
-    )

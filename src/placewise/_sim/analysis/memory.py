@@ -2,16 +2,22 @@
 
 import threading
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from placewise._sim.backends.cuda.rules.attention import Attention
 from placewise._sim.core.call import Call
 from placewise._sim.core.events import Watcher
-from placewise._sim.core.machine import HOST, Machine
-from placewise._sim.core.placement import PLAIN_TYPES, Placement, home_of, place, tag_of, tensors_in
+from placewise._sim.core.machine import Machine
+from placewise._sim.core.placement import (
+    HOST,
+    PLAIN_TYPES,
+    Placement,
+    home_of,
+    place,
+    tag_of,
+    tensors_in,
+)
 from placewise._sim.core.torch_private import C
 
 from .live_storages import Ledger
@@ -19,7 +25,7 @@ from .output_size import least_bytes
 
 # A smaller tensor is no danger to the host, and is charged for once it exists.
 _LARGE = 16 << 20
-_SCORES = "placewise: attention"
+SCORES = "placewise: attention"
 _GROWING = frozenset({"resize_", "resize_as_", "set_"})
 
 
@@ -39,8 +45,8 @@ class Footprint(Watcher):
 
     def clear(self) -> None:
         self.ledger = Ledger(self._machine)
-        self._thread = _Thread()
-        self._has_fused = False
+        self.thread = _Thread()
+        self.has_fused = False
 
     def calling(self, name: str, tensors: list[torch.Tensor]) -> None:
         """A tensor from an earlier simulation counts from its first use."""
@@ -57,7 +63,7 @@ class Footprint(Watcher):
             self.ledger.require(size, index)
 
     def operating(self, call: Call, tensors: list[torch.Tensor]) -> None:
-        thread = self._thread
+        thread = self.thread
         if thread.hidden is not None:
             return
         name = call.signature.name
@@ -65,7 +71,7 @@ class Footprint(Watcher):
             # `native_dropout` keeps a mask of bools, where the CPU keeps one of floats.
             thread.weight = tensors[0].numel()
             return
-        if name == "add" or self._has_fused:
+        if name == "add" or self.has_fused:
             node = C._current_autograd_node()
             if node is not None and self._adjust_backward(node, call, tensors):
                 return
@@ -74,22 +80,22 @@ class Footprint(Watcher):
             self.ledger.require(size, call.index)
 
     def _adjust_backward(self, node: Any, call: Call, tensors: list[torch.Tensor]) -> bool:
-        if self._has_fused and (scores := node.metadata.get(_SCORES)):
+        if self.has_fused and (scores := node.metadata.get(SCORES)):
             shape = tuple(tensors[0].shape[-2:]) if tensors else ()
             if call.signature.name == "bmm":
                 shape = tensors[0].shape[-2], tensors[1].shape[-1]
             if shape == scores:
-                self._thread.weight = 0
+                self.thread.weight = 0
                 return True
         # The engine sums gradients in place, unless a dispatch mode is on (`can_accumulate_inplace`
         # in torch/csrc/autograd/input_buffer.cpp). So the sum is charged once the addends are gone.
         if call.signature.name == "add" and len(tensors) == 2 and not torch.is_grad_enabled():
-            self._thread.late = True
+            self.thread.late = True
             return True
         return False
 
     def operated(self, call: Call, result: Any) -> None:
-        thread = self._thread
+        thread = self.thread
         if thread.late or thread.weight is not None:
             thread.weight, thread.late = None, False
         signature = call.signature
@@ -99,7 +105,7 @@ class Footprint(Watcher):
                     place(tensor, tag)  # Its storage may have a new size.
 
     def placed(self, storage: torch.UntypedStorage, placement: Placement) -> None:
-        thread = self._thread
+        thread = self.thread
         if thread.hidden is not None and placement.index != HOST and not self.ledger.knows(storage):
             thread.hidden.append(weakref.ref(storage))
             self.ledger.enter(storage, placement.index, weight=0)
@@ -108,53 +114,6 @@ class Footprint(Watcher):
             self.ledger.enter(storage, placement.index, weight, late)
         else:
             self.ledger.enter(storage, placement.index)
-
-    def drop_out(self, run: Callable[[], Any]) -> Any:
-        try:
-            self._thread.dropping = True
-            return run()
-        finally:
-            self._thread.dropping, self._thread.weight = False, None
-
-    def attend(self, call: Attention, run: Callable[[], Any]) -> Any:
-        """Charge as for a fused kernel, which saves its inputs, its output and a float a row.
-
-        The CPU may build the whole matrix of scores. What it saves takes no memory here, and only
-        tells for how long the fused kernel's tensors would be kept.
-        """
-        self.calling("", list(call.inputs))
-        first_node = torch.autograd._get_sequence_nr()
-        hidden: list[weakref.ref[Any]] = []
-        try:
-            self._thread.hidden = hidden
-            result = run()
-        finally:
-            self._thread.hidden = None
-        output = home_of(result)
-        self.ledger.reweigh(output, result.nbytes)
-        if saved := [it for ref in hidden if (it := ref()) is not None and it is not output]:
-            given = [t for t in (*call.inputs, call.attn_mask) if t is not None]
-            converted = sum(t.numel() for t in given if t.dtype != call.dtype) * call.dtype.itemsize
-            rows = call.query.shape[:-1].numel() * torch.float32.itemsize
-            anchor = max(saved, key=lambda storage: storage.nbytes())
-            self.ledger.reweigh(anchor, converted + rows)
-            kept = [home_of(tensor) for tensor in given if tensor.dtype == call.dtype]
-            self.ledger.prolong([*kept, output], anchor)
-        scores = call.query.shape[-2], call.key.shape[-2]
-        if not set(scores) & set(call.head_sizes):  # Or gradients would be taken for scores.
-            self._mark(result.grad_fn, first_node, scores)
-        return result
-
-    def _mark(self, last: Any, first_node: int, scores: tuple[int, int]) -> None:
-        """Let backward know the nodes of this call, and the shape of what it is not to count."""
-        pending = [last]
-        while pending:
-            node = pending.pop()
-            is_ours = node and node._sequence_nr() >= first_node and not hasattr(node, "variable")
-            if is_ours and _SCORES not in node.metadata:
-                node.metadata[_SCORES] = scores
-                self._has_fused = True
-                pending += (earlier for earlier, _ in node.next_functions)
 
 
 def _is_meta(call: Call, tensors: list[torch.Tensor]) -> bool:

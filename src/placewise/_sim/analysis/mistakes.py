@@ -10,13 +10,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from placewise._sim.core.call import Operand, Refusal
 from placewise._sim.core.explain import explain
-from placewise._sim.core.frames import file_and_line
-from placewise._sim.core.lines import (
+from placewise._sim.core.frame_tricks import drop_snapshots_of_locals, is_first_in, running_call
+from placewise._sim.core.frames import (
     Line,
     described,
-    drop_snapshots_of_locals,
-    is_first_in,
-    running_call,
+    file_and_line,
     user_frames,
     user_line,
     user_stack,

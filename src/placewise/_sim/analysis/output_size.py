@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from placewise._sim.core.call import Call, registry
+from placewise._sim.core.call import Call
+from placewise._sim.core.registry import Registry
 
 _Formula = Callable[[Call, list[torch.Tensor]], int]
 
-_FORMULAS: dict[str, _Formula] = {}
-_formula = registry(_FORMULAS)
+_FORMULAS = _formula = Registry[_Formula]()
 
 _ARITHMETIC = frozenset("add sub rsub mul div pow maximum minimum addcmul addcdiv lerp".split())
 

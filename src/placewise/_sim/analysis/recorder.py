@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from placewise._sim.core.machine import Machine
-from placewise._sim.core.refusal import Leniency
-from placewise._sim.patches import Patches
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.report.entries import Error, Report
 
 from .memory import Footprint
@@ -24,11 +23,10 @@ class Recorder:
         self.mistakes = Mistakes(machine.options.keep_going)
         self._rank: int | None = None
 
-    def start(self, patches: Patches) -> None:
+    def start(self, patches: TorchPatches) -> None:
         machine = self._machine
-        leniency = machine.part(Leniency)
-        leniency.collect = lambda refusal: self.mistakes.collect(refusal)
-        leniency.keep_going = machine.options.keep_going
+        machine.sink = lambda refusal: self.mistakes.collect(refusal)
+        machine.keep_going = machine.options.keep_going
         if machine.options.record:
             machine.watch(machine.part(Footprint))
             machine.watch(machine.part(Traffic))

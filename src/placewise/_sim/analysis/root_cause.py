@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from placewise._sim.core.call import Operand
-from placewise._sim.core.machine import HOST, current
+from placewise._sim.core.machine import current
 from placewise._sim.core.owners import Holding, Role, holding_of, holdings
-from placewise._sim.core.placement import Placement, placement_of
+from placewise._sim.core.placement import HOST, Placement, placement_of
 
 
 class Blame(NamedTuple):

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from placewise._sim.core.events import Copy
-from placewise._sim.core.lines import Line, described, user_line, user_stack
-from placewise._sim.core.machine import HOST
-from placewise._sim.core.placement import home_of, placement_of
+from placewise._sim.core.frames import Line, described, user_line, user_stack
+from placewise._sim.core.placement import HOST, home_of, placement_of
 from placewise._sim.core.torch_private import C
 from placewise._sim.report import wording
 from placewise._sim.report.entries import STALE_READ, Entry, Error

@@ -2,7 +2,7 @@
 
 from array import array
 
-from placewise._sim.core.lines import Line, described
+from placewise._sim.core.frames import Line, described
 from placewise._sim.report.entries import Allocation
 
 _MOST_POINTS = 512

@@ -8,19 +8,12 @@ from typing import Any
 
 import torch
 
-from placewise._sim.backends.cuda.waits import RULES
 from placewise._sim.core.call import Call
 from placewise._sim.core.events import Copy, Watcher
-from placewise._sim.core.lines import (
-    Line,
-    described,
-    is_first_in,
-    is_printing,
-    running_call,
-    user_line,
-    user_stacklevel,
-)
-from placewise._sim.core.machine import HOST, Machine
+from placewise._sim.core.frame_tricks import is_first_in, is_printing, running_call
+from placewise._sim.core.frames import Line, described, user_line, user_stacklevel
+from placewise._sim.core.machine import Machine
+from placewise._sim.core.placement import HOST, device_at
 from placewise._sim.report.entries import Transfer, Wait
 from placewise._sim.report.merge import ranked_transfers, ranked_waits
 
@@ -80,10 +73,7 @@ class Traffic(Watcher):
             self.stale_reads.check(name, tensors)
 
     def operated(self, call: Call, result: Any) -> None:
-        rule = RULES.get(call.signature.name)
-        if rule is None or call.signature.namespace != "aten" or self._muted.on:
-            return
-        for event in rule(call):
+        for event in () if self._muted.on else self._machine.backend.waits(call):
             if isinstance(event, Copy):
                 self.copied(event)
             else:
@@ -121,5 +111,5 @@ class Traffic(Watcher):
             warnings.warn(_FLAGGED, stacklevel=user_stacklevel())
         elif flagged and self.debug_mode == _RAISE:
             error = RuntimeError(_FLAGGED)
-            error.add_note(f"placewise: the host waited for cuda:{index}: {what}.")
+            error.add_note(f"placewise: the host waited for {device_at(index)}: {what}.")
             raise error

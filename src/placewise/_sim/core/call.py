@@ -1,13 +1,12 @@
 """What a rule is given, and what it answers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
-from .machine import HOST
-from .placement import Placement, tag_of
+from .placement import HOST, Placement, tag_of
 from .schema import Signature
 
 
@@ -38,7 +37,7 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True)
 class Refusal:
-    """CUDA's error for a call, and what its note should show."""
+    """The device's error for a call, and what its note should show."""
 
     message: str
     operands: Sequence[Operand] = ()
@@ -98,14 +97,6 @@ class Call:
 Rule = Callable[[Call], Refusal | None]
 
 
-def registry(table: dict[str, Any]) -> Callable[..., Callable[[Any], Any]]:
-    """A decorator that enters a function in `table` under each of the names that it is given."""
-
-    def under(*names: str) -> Callable[[Any], Any]:
-        def enter(function: Any) -> Any:
-            table.update(dict.fromkeys(names, function))
-            return function
-
-        return enter
-
-    return under
+def by_name(names: Iterable[str], args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a builtin, which has no signature. `names` are its positional ones."""
+    return {**dict(zip(names, args, strict=False)), **kwargs}

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from placewise._sim.report.wording import inert
+
 from .call import Operand, Refusal
-from .frames import describe, discards_result, printable, where
-from .machine import HOST
+from .frames import describe, discards_result, where
 from .owners import Holding, Role, holding_of, holdings
-from .placement import How, home_of, placement_of
+from .placement import HOST, How, home_of, placement_of
 
 _MOST_PER_DEVICE = 4
 
@@ -29,7 +30,7 @@ def explain(refusal: Refusal) -> str:
         *(_fix(o, holding and holding[0], shown) for o, holding in zip(shown, found, strict=True)),
     ]
     if fix := next(filter(None, fixes if refusal.misplaced else [refusal.fix]), None):
-        lines.append(f"  Likely fix: {printable(fix)}.")
+        lines.append(f"  Likely fix: {inert(fix)}.")
     return "\n".join(lines)
 
 
@@ -47,7 +48,7 @@ def _headline(operand: Operand, found: tuple[Holding, bool] | None) -> str:
     shape = "nested" if tensor.is_nested else f"shape {tuple(tensor.shape)}"
     line = f"{name}: {operand.device}, {str(tensor.dtype).removeprefix('torch.')}, {shape}"
     if found:
-        line += f", {'held as' if found[1] else 'computed from'} {printable(found[0].path)}"
+        line += f", {'held as' if found[1] else 'computed from'} {inert(found[0].path)}"
     return line
 
 
@@ -95,8 +96,9 @@ def _fix(operand: Operand, holding: Holding | None, operands: Sequence[Operand])
         if origin.how not in (How.MOVED_TO_CURRENT, How.MADE_ON_CURRENT) or not origin.site:
             return ""
         return (
-            f'a bare .cuda() or "cuda" at {where(origin.site)} means the current GPU, which was '
-            f"{operand.device}. Use .to(other.device) with the tensor that it must meet"
+            f'a bare .{operand.device.type}() or "{operand.device.type}" at {where(origin.site)} '
+            f"means the current GPU, which was {operand.device}. "
+            "Use .to(other.device) with the tensor that it must meet"
         )
     if holding:
         return _fix_of_module(holding, gpus[0])

@@ -5,13 +5,19 @@ import linecache
 import os
 import sys
 import sysconfig
+from collections.abc import Iterator
 from types import CodeType, FrameType, TracebackType
 
 import torch
 
+from placewise._sim.report.wording import inert
+
 # A code object and an instruction's offset: cheap to take, and it keeps no frame alive.
 Site = tuple[CodeType, int]
+Line = tuple[str, int]
 
+_NOWHERE: Line = ("<torch>", 0)  # as in a thread of torch's own
+_DEEPEST = 8
 _SIMULATOR = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PLUMBING = tuple(
     os.path.dirname(path) + os.sep for path in (os.path.dirname(_SIMULATOR), torch.__file__)
@@ -29,15 +35,50 @@ class _UserFiles(dict[str, bool]):
 is_user_file = _UserFiles()
 
 
-def user_site() -> Site | None:
-    """Where the innermost frame outside torch, placewise and the standard library stands."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None:
-        code = frame.f_code
-        if is_user_file[code.co_filename]:
-            return code, frame.f_lasti
+def _user_frame() -> FrameType | None:
+    """The innermost frame outside torch, placewise and the standard library."""
+    frame: FrameType | None = sys._getframe(3)
+    while frame is not None and not is_user_file[frame.f_code.co_filename]:
         frame = frame.f_back
-    return None
+    return frame
+
+
+def user_site() -> Site | None:
+    frame = _user_frame()
+    return (frame.f_code, frame.f_lasti) if frame else None
+
+
+def user_line() -> Line:
+    frame = _user_frame()
+    return (frame.f_code.co_filename, frame.f_lineno or 0) if frame else _NOWHERE
+
+
+def described(line: Line) -> tuple[str, int, str]:
+    """The file, the number and the text."""
+    return *line, linecache.getline(*line).strip()
+
+
+def outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames() -> list[FrameType]:
+    """The innermost first."""
+    return [f for f in outwards(sys._getframe(1)) if is_user_file[f.f_code.co_filename]]
+
+
+def user_stack() -> list[str]:
+    """The program's last frames as `file:line in function`, the outermost first."""
+    frames = reversed(user_frames()[:_DEEPEST])
+    return [f"{f.f_code.co_filename}:{f.f_lineno} in {f.f_code.co_name}" for f in frames]
+
+
+def user_stacklevel() -> int:
+    """The `stacklevel` at which the caller's warning names the program's line."""
+    levels = enumerate(outwards(sys._getframe(1)), 1)
+    return next((level for level, f in levels if is_user_file[f.f_code.co_filename]), 1)
 
 
 def is_ours(file: str) -> bool:
@@ -60,7 +101,7 @@ def direct_site() -> Site | None:
     return frame.f_code, frame.f_lasti
 
 
-def file_and_line(site: Site) -> tuple[str, int]:
+def file_and_line(site: Site) -> Line:
     code, offset = site
     lines = (line for start, end, line in code.co_lines() if start <= offset < end)
     return code.co_filename, next(lines, None) or code.co_firstlineno
@@ -69,18 +110,13 @@ def file_and_line(site: Site) -> tuple[str, int]:
 def describe(site: Site) -> str:
     """`file:line: source`."""
     file, line = file_and_line(site)
-    source = printable(linecache.getline(file, line).strip())
+    source = inert(linecache.getline(file, line).strip())
     return f"{where(site)}: {source}" if source else where(site)
 
 
 def where(site: Site) -> str:
     file, line = file_and_line(site)
-    return f"{printable(file.removeprefix(os.getcwd() + os.sep))}:{line}"
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that a terminal does not obey them."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+    return f"{inert(file.removeprefix(os.getcwd() + os.sep))}:{line}"
 
 
 def discards_result(site: Site) -> bool:

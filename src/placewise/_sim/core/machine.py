@@ -1,20 +1,24 @@
-"""The simulated machine: which GPUs it shows, which is current, and whether CUDA has started."""
+"""The simulated machine: which GPUs it shows, which is current, and whether they have started."""
 
 import functools
 import numbers
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
 import torch
 
 from placewise._sim.errors import NotSimulatedError
-from placewise._sim.options import MODELS, Options
+from placewise._sim.models import MODELS
+from placewise._sim.options import Options
 
-from .events import Watcher
-
-HOST = -1  # The index of every device that is not a simulated GPU.
+from .backend import Backend, Fault
+from .call import Refusal
+from .events import Watcher, Watchers
+from .placement import HOST, device_at, is_gpu, simulated
 
 _Part = TypeVar("_Part")
 
@@ -22,40 +26,48 @@ _Part = TypeVar("_Part")
 class _State:
     """What the hot path reads."""
 
-    __slots__ = ("autocast_used", "fast_gpus", "machine", "operations", "ready_gpus")
+    __slots__ = ("autocast_used", "fast", "machine", "operations", "ready")
 
     def __init__(self) -> None:
         self.machine: Machine | None = None
-        self.ready_gpus = 0  # GPUs below this index are present and started,
-        self.fast_gpus = 0  # and below this one not watched either.
+        self.ready = {"cpu"}  # the names of the devices that are present and started
+        self.fast: set[str] = set()  # the GPUs among them, unless they are watched
         self.operations = 0
         self.autocast_used = False  # Until it is, the fast path need not ask torch.
 
     def refresh(self) -> None:
         machine = self.machine
-        ready = machine and machine.started and not machine.forked
-        self.ready_gpus = machine.count() if machine and ready else 0
-        self.fast_gpus = 0 if machine and machine.watchers else self.ready_gpus
-        if machine is not None:  # `runtime.cuda_api` restores both.
-            torch.cuda._initialized = machine.started
-            torch.cuda._cached_device_count = None
+        simulated.on_placed = machine.watchers.placed if machine and machine.watchers else None
+        gpus = set()
+        if machine is not None:
+            simulated.device_type = machine.backend.device_type
+            machine.backend.show_started(machine.started)
+            if machine.started and not machine.forked:
+                gpus = {sys.intern(str(device_at(index))) for index in range(machine.count())}
+        self.ready = {"cpu", *gpus}
+        self.fast = set() if simulated.on_placed else gpus
 
 
 state = _State()
 
 
 class _Selection(threading.local):
-    index = 0
+    def __init__(self) -> None:
+        self.index = 0
+        self.streams: dict[int, int] = {}
 
 
 class Machine:
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, backend: Backend) -> None:
         self.options = options
+        self.backend = backend
         self.model = MODELS[options.model]
         self.started = False
-        self.forked = False  # from a process that had started CUDA
+        self.forked = False  # from a process that had started its GPUs
         self.default_on_gpu = False  # by `set_default_tensor_type`
-        self.watchers: list[Watcher] = []
+        self.watchers = Watchers()
+        self.sink: Callable[[Refusal], None] | None = None
+        self.keep_going = False
         self.not_simulated: dict[str, NotSimulatedError] = {}
         self.unsupported_count = 0
         self._visible: list[int] = []
@@ -71,58 +83,48 @@ class Machine:
 
     def watch(self, watcher: Watcher, on: bool = True) -> None:
         others = [other for other in self.watchers if other is not watcher]
-        self.watchers = [*others, watcher] if on else others
+        self.watchers = Watchers([*others, watcher] if on else others)
         state.refresh()
 
+    @contextmanager
+    def collecting(self, sink: Callable[[Refusal], None], keep_going: bool) -> Iterator[None]:
+        """Hand each placement error to `sink`. With `keep_going`, do not raise it as well."""
+        before = self.sink, self.keep_going
+        try:
+            self.sink, self.keep_going = sink, keep_going
+            yield
+        finally:
+            self.sink, self.keep_going = before
+
     def visible(self) -> list[int]:
-        """The physical GPU behind each index. CUDA reads its variable once, when it starts."""
-        if self.started:
-            return self._visible
-        listed: list[Any] = torch.cuda._parse_visible_devices()
-        physical = {uuid_of(gpu): gpu for gpu in range(self.options.gpus)}
-        visible = []
-        for entry in listed:
-            gpu = physical.get(entry.removeprefix("GPU-")) if isinstance(entry, str) else entry
-            if gpu is None or gpu >= self.options.gpus:
-                break
-            visible.append(gpu)
-        return visible
+        """The physical GPU behind each index, which is fixed once they have started."""
+        return self._visible if self.started else self.backend.visible(self.options)
 
     def count(self) -> int:
         return len(self.visible())
 
     def boot(self) -> None:
-        """What `torch._C._cuda_init` does on hardware. torch's lazy initialisation calls it."""
+        """What starting the driver does on hardware. torch's lazy initialisation calls it."""
         self._visible = self.visible()
         if not self._visible:
-            error = RuntimeError("No CUDA GPUs are available")
-            error.add_note("placewise: CUDA_VISIBLE_DEVICES hides every simulated GPU.")
-            raise error
+            raise self.backend.device_error(Fault.NO_GPU, 0, 0)
         self.started = True
         state.refresh()
 
     def checked(self, index: int | None) -> int:
-        """Start CUDA, and give the index of a GPU: the current one for `None` or a negative."""
+        """Start the GPUs, and give the index of a GPU: the current one for `None` or a negative."""
         if self.forked or not self.started:
-            torch.cuda.init()
+            self.backend.start()
         return self._selection.index if index is None or index < 0 else self.present(index)
 
     def present(self, index: int) -> int:
-        """`index`, if there is such a GPU. Asking does not start CUDA."""
+        """`index`, if there is such a GPU. Asking starts nothing."""
         if index >= self.count():
-            error = torch.AcceleratorError(
-                "CUDA error: invalid device ordinal\n"
-                "GPU device may be out of range, do you have enough GPUs?"
-            )
-            error.add_note(
-                f"placewise: cuda:{index} was asked for, and the last simulated GPU is "
-                f"cuda:{self.count() - 1}."
-            )
-            raise error
+            raise self.backend.device_error(Fault.BAD_INDEX, index, self.count())
         return index
 
     def selected(self) -> int:
-        """This thread's current GPU. Asking does not start CUDA."""
+        """This thread's current GPU. Asking starts nothing."""
         return self._selection.index
 
     def select(self, index: int) -> int:
@@ -132,10 +134,17 @@ class Machine:
         before, self._selection.index = self._selection.index, self.checked(index)
         return before
 
+    def stream(self, index: int) -> int:
+        """The number of this thread's current stream on a GPU. The default stream is 0."""
+        return self._selection.streams.get(index, 0)
+
+    def select_stream(self, index: int, stream: int) -> None:
+        self._selection.streams[index] = stream
+
     def index_of(self, device: Any) -> int:
         """The GPU that a `device=` argument means, or `HOST`."""
         device = as_device(device)
-        return self.checked(device.index) if device.type == "cuda" else HOST
+        return self.checked(device.index) if is_gpu(device) else HOST
 
 
 def current() -> Machine:
@@ -145,23 +154,19 @@ def current() -> Machine:
 
 
 def as_device(device: Any) -> torch.device:
-    """`torch.device(device)`, where a bare index means CUDA."""
+    """`torch.device(device)`, where a bare index means a simulated GPU."""
     if type(device) is torch.device:
         return device
     if type(device) is str:
         return _parsed(device)
     if isinstance(device, numbers.Integral) and not isinstance(device, bool):
-        return torch.device("cuda", int(device))
+        return torch.device(simulated.device_type, int(device))
     return torch.device(device)
 
 
 @functools.lru_cache(maxsize=256)
 def _parsed(name: str) -> torch.device:
     return torch.device(name)
-
-
-def uuid_of(physical: int) -> str:
-    return f"00000000-0000-4000-8000-{physical:012x}"
 
 
 def not_simulated(what: str, advice: str = "") -> NotSimulatedError:

@@ -11,8 +11,7 @@ from torch import nn
 
 from .call import Operand
 from .frames import is_user_file
-from .machine import HOST
-from .placement import home_of, tag_of
+from .placement import HOST, home_of, tag_of
 
 
 class Role(enum.Enum):

@@ -10,8 +10,9 @@ Call these functions with the function mode off, as it is in handlers, or inside
 
 import enum
 import functools
+import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -19,8 +20,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .frames import Site, user_site
-from .machine import HOST, state
 from .torch_private import C, no_dispatch_override, undispatched, unseen, unwrapped
+
+HOST = -1  # The index of every device that is not a simulated GPU.
 
 PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 # Arguments that lend no device. A tensor in a slice is read as a number.
@@ -33,6 +35,16 @@ _CPU = torch.device("cpu")
 real_device = C.StorageBase.device.__get__
 
 
+class _Simulated:
+    """What tags need to know of the running simulation. `Machine` keeps it up to date."""
+
+    device_type = ""
+    on_placed: "Callable[[torch.UntypedStorage, Placement], None] | None" = None
+
+
+simulated = _Simulated()
+
+
 class How(enum.Enum):
     """How a tensor came to its device."""
 
@@ -40,9 +52,9 @@ class How(enum.Enum):
     DEFAULTED = enum.auto()  # made by a factory that was given no `device=`
     WRAPPED = enum.auto()  # made by a call that has no `device=`, such as `from_numpy`
     MADE = enum.auto()
-    MADE_ON_CURRENT = enum.auto()  # with `device="cuda"`, which has no index
+    MADE_ON_CURRENT = enum.auto()  # with a `device=` that has no index
     MOVED = enum.auto()
-    MOVED_TO_CURRENT = enum.auto()  # by `.cuda()` or `.to("cuda")`, with no index
+    MOVED_TO_CURRENT = enum.auto()  # to a device with no index
     COMPUTED = enum.auto()
 
 
@@ -52,7 +64,17 @@ class Placement:
     All results of one GPU root share one placement, which keeps the fast path free of allocation.
     """
 
-    __slots__ = ("__weakref__", "derived", "guessed", "how", "index", "root", "site")
+    __slots__ = (
+        "__weakref__",
+        "derived",
+        "device",
+        "guessed",
+        "how",
+        "index",
+        "name",
+        "root",
+        "site",
+    )
 
     def __init__(
         self,
@@ -68,16 +90,20 @@ class Placement:
         self.root = root
         self.guessed = guessed
         self.derived: Placement = self
-        if index != HOST and root is None:
+        # A tag outlives its simulation, and keeps its device type in one of another back end.
+        self.device: torch.device
+        self.name: str  # `str(device)`, interned, which is quicker to compare
+        if index == HOST:
+            self.device, self.name = _CPU, "cpu"
+        elif root is not None:
+            self.device, self.name = root.device, root.name
+        else:
+            self.device, self.name = _named(simulated.device_type, index)
             self.derived = Placement(index, How.COMPUTED, None, self, guessed)
 
     @property
     def origin(self) -> "Placement":
         return self.root or self
-
-    @property
-    def device(self) -> torch.device:
-        return device_at(self.index)
 
     def as_guess(self) -> "Placement":
         return Placement(self.index, How.COMPUTED, None, self.origin, guessed=True)
@@ -90,9 +116,18 @@ class Placement:
 
 
 @functools.cache
-def device_at(index: int) -> torch.device:
+def _named(device_type: str, index: int) -> tuple[torch.device, str]:
     with unseen():
-        return torch.device("cpu") if index == HOST else torch.device("cuda", index)
+        return torch.device(device_type, index), sys.intern(f"{device_type}:{index}")
+
+
+def device_at(index: int) -> torch.device:
+    return _CPU if index == HOST else _named(simulated.device_type, index)[0]
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether this is a device of the simulated type."""
+    return device.type == simulated.device_type
 
 
 class _Surroundings(threading.local):
@@ -175,8 +210,8 @@ def place_storage(storage: Any, placement: Placement) -> None:
         if placement.index != HOST and real_device(storage) != _CPU:
             placement = Placement(HOST, How.UNKNOWN)  # such as a meta or fake tensor's
         storage._placewise = placement  # type: ignore[attr-defined]
-        for watcher in state.machine.watchers if state.machine else ():
-            watcher.placed(storage, placement)
+        if simulated.on_placed:
+            simulated.on_placed(storage, placement)
     else:
         storage._placewise = placement
 

@@ -1,62 +1,65 @@
-"""Turning a verdict into CUDA's error, with our note on it."""
+"""Turning a verdict into the device's error, with our note on it."""
 
-from collections.abc import Callable
+import traceback
 from typing import Any
 
 import torch
 
 from .call import Refusal
 from .explain import explain
+from .frames import is_user_file
 from .machine import Machine, current, state
 from .placement import Placement
 from .torch_private import undispatched, unseen
 
-_MOST_LOANS = 256
-
-
-class Leniency:
-    """Who hears of a machine's placement errors, and whether the program is spared them."""
-
-    def __init__(self, machine: Machine) -> None:
-        self.collect: Callable[[Refusal], None] | None = None
-        self.keep_going = False
-        # By the id of a device object, which the entry keeps from being used again.
-        self.loans: dict[int, tuple[torch.device, Placement]] = {}
+_MOST_SOURCES = 256
 
 
 def refuse(refusal: Refusal | None) -> None:
     """Raise the refusal, if there is one. Where this returns, go on as if all were in place."""
     if refusal is None:
         return
-    leniency = current().part(Leniency)
-    if leniency.collect is not None and refusal.misplaced:
+    machine = current()
+    if machine.sink is not None and refusal.misplaced:
         with unseen(), undispatched():
-            leniency.collect(refusal)
-        if leniency.keep_going:
+            machine.sink(refusal)
+        if machine.keep_going:
             return
     raise _error_for(refusal)
 
 
+def raised_by_kernel(error: Exception) -> bool:
+    """Whether torch raised this: not a rule, nor the program's own code, such as a hook."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    return not (hasattr(error, "_placewise") or any(is_user_file[file] for file in files))
+
+
 def _error_for(refusal: Refusal) -> Exception:
     error = refusal.error(refusal.message)
+    vars(error)["_placewise"] = True
     with unseen(), undispatched():
         error.add_note(explain(refusal))
     return error
 
 
-def lent(device: torch.device, tag: Placement | None) -> torch.device:
-    """`device`, a new object that a CPU tensor with this tag gives as its own."""
+def _sources(machine: Machine) -> dict[int, tuple[torch.device, Placement]]:
+    """By the id of a device object, which the entry keeps from being used again."""
+    return {}
+
+
+def remember_source(device: torch.device, tag: Placement | None) -> torch.device:
+    """Note that this new `device` object is the `.device` of a CPU tensor with this tag."""
     machine = state.machine
-    if tag is not None and machine is not None and machine.options.keep_going:
-        loans = machine.part(Leniency).loans
-        loans[id(device)] = device, tag.origin
-        if len(loans) > 2 * _MOST_LOANS:
-            for key in list(loans)[:_MOST_LOANS]:
-                loans.pop(key, None)
+    if tag is not None and machine is not None and machine.keep_going:
+        sources = machine.part(_sources)
+        sources[id(device)] = device, tag.origin
+        if len(sources) > 2 * _MOST_SOURCES:
+            for key in list(sources)[:_MOST_SOURCES]:
+                sources.pop(key, None)
     return device
 
 
-def lender_of(device: Any) -> Placement | None:
+def source_of(device: Any) -> Placement | None:
     """The root cause of a tensor that is on the CPU because of `device=other.device`."""
-    loan = current().part(Leniency).loans.get(id(device))
-    return loan[1] if loan else None
+    entry = current().part(_sources).get(id(device))
+    return entry[1] if entry else None

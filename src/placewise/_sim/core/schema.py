@@ -1,20 +1,6 @@
-"""What is known of each operator ahead of any call: its schema, and its row of `operators.tsv`.
-
-A row is an aten overload, its kind, the name of its generated wrapper if the kind is `same`, and
-`quantized_cpu` if only the CPU can run it on quantized tensors. The kinds:
-
-- `same`: a generated wrapper wants all tensors on one device.
-- `iterator`: TensorIterator compares the devices.
-- `structured`: only `out=` is checked.
-- `unchecked`: the kernel checks for itself, if at all.
-- `composite`: it has no CUDA kernel, and the operators that it calls decide.
-- `cpu`: it has a CPU kernel and nothing that CUDA could run.
-
-An operator with no row, from a newer torch or an extension, raises no alarm.
-"""
+"""What an operator's schema and its dispatch table say, whatever the device."""
 
 import functools
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -48,39 +34,15 @@ class Signature(NamedTuple):
     name: str  # add_
     overload: str  # add_.Tensor
     stem: str  # add
-    kind: str
-    wrapper: str
-    quantized_cpu: bool
     positions: dict[str, int]
     defaults: dict[str, Any]
     checked: tuple[str, ...]  # `out` arguments, then positional tensors
     outputs: tuple[str, ...]  # the arguments that it writes to
     composite: str  # the dispatch key of its composite kernel, if it has one
-    implicit: bool  # Its only kernel is a composite one that autograd takes apart.
+    implicit: bool  # That kernel is one that autograd takes apart.
     random: bool
     extension: bool
     view: bool  # Its result is its first argument's memory, and it reads none of it.
-
-
-class Row(NamedTuple):
-    kind: str = ""
-    wrapper: str = ""
-    quantized_cpu: str = ""
-
-
-@functools.cache
-def rows() -> dict[str, Row]:
-    lines = (
-        (Path(__file__).parents[1] / "backends/cuda/rules/operators.tsv").read_text().splitlines()
-    )
-    cells = (line.split("\t") for line in lines if not line.startswith("#"))
-    return {row[0]: Row(*row[1:]) for row in cells}
-
-
-@functools.cache
-def quantized_on_cpu_only() -> frozenset[str]:
-    """The names of the operators that have such a row."""
-    return frozenset(name.partition(".")[0] for name, row in rows().items() if row.quantized_cpu)
 
 
 @functools.cache
@@ -88,7 +50,6 @@ def signature_of(operator: Operator) -> Signature:
     schema = operator._schema
     namespace, _, name = schema.name.partition("::")
     overload = f"{name}.{schema.overload_name}".rstrip(".")
-    row = rows().get(overload, Row()) if namespace == "aten" else Row()
     positional = [a for a in schema.arguments if not a.kwarg_only]
     outs = [a.name for a in schema.arguments if a.is_out]
     composite = next((key for key in _COMPOSITE_KEYS if has_kernel(operator, key)), "")
@@ -98,15 +59,12 @@ def signature_of(operator: Operator) -> Signature:
         name,
         overload,
         stem=name if name.endswith("__") else name.removesuffix("_"),
-        kind=row.kind,
-        wrapper=row.wrapper,
-        quantized_cpu=bool(row.quantized_cpu),
         positions={a.name: position for position, a in enumerate(positional)},
         defaults={a.name: a.default_value for a in schema.arguments if a.has_default_value()},
         checked=(*outs, *(a.name for a in positional if "Tensor" in str(a.type))),
         outputs=tuple(a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write),
         composite=composite,
-        implicit=row.kind == "composite" and composite == _COMPOSITE_KEYS[0],
+        implicit=composite == _COMPOSITE_KEYS[0],
         extension=is_extension(namespace),
         view=namespace == "aten" and name in VIEWS,
         random=torch.Tag.nondeterministic_seeded in operator.tags,

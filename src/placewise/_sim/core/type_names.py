@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from .placement import simulated
 from .torch_private import C, undispatched, unseen
 
 
@@ -19,4 +20,4 @@ def legacy_type_name(tensor: torch.Tensor, on_gpu: bool) -> str:
     """`torch.cuda.FloatTensor` and the like."""
     with unseen():
         name: str = C.TensorBase.type(tensor)
-    return name.replace("torch.", "torch.cuda.", 1) if on_gpu else name
+    return name.replace("torch.", f"torch.{simulated.device_type}.", 1) if on_gpu else name

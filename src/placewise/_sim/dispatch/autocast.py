@@ -1,6 +1,6 @@
-"""CUDA autocast for simulated tensors, and keeping CPU autocast off them.
+"""The GPU's autocast for simulated tensors, and keeping CPU autocast off them.
 
-torch's own CUDA autocast kernels cast only tensors that are really on a GPU. Ours stand on a
+torch's own autocast kernels cast only tensors that are really on a GPU. Ours stand on a
 dispatch key that nothing else uses, which is switched on for the length of a GPU call. Being in
 the dispatcher, they fire inside composite operators and are seen by autograd.
 """
@@ -11,15 +11,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
-from placewise._sim.backends.cuda.rules import autocast as policies
+from placewise._sim.core.backend import Backend, Cast
 from placewise._sim.core.call import Call, Refusal
-from placewise._sim.core.machine import HOST, current, state
-from placewise._sim.core.placement import tag_of, tensors_in
+from placewise._sim.core.machine import current, state
+from placewise._sim.core.placement import HOST, simulated, tag_of, tensors_in
 from placewise._sim.core.refusal import refuse
 from placewise._sim.core.schema import signature_of
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C, Operator, any_autocast, has_kernel
-from placewise._sim.patches import Patches
 
 from . import mode_stack
 
@@ -37,7 +38,7 @@ class _Cache(threading.local):
 _cache = _Cache()
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     patches.wrap(torch, "clear_autocast_cache", _clear_cache)
     for name in ("set_autocast_enabled", "set_autocast_cpu_enabled"):
         patches.wrap(torch, name, _switch)
@@ -57,7 +58,16 @@ def _clear_cache(original: Any) -> None:
 
 
 def is_on() -> bool:
-    return torch.is_autocast_enabled("cuda")
+    return torch.is_autocast_enabled(simulated.device_type)
+
+
+def lower_precision() -> torch.dtype:
+    return torch.get_autocast_dtype(simulated.device_type)
+
+
+def own_key() -> Any:
+    """The dispatch key of torch's own autocast kernels for this device."""
+    return getattr(C.DispatchKey, f"Autocast{current().backend.dispatch_key}")
 
 
 def switch_to_gpu() -> None:
@@ -86,12 +96,11 @@ class _Kernels:
             self._handles = [C._dispatch_library("IMPL", name, "") for name in ("_", "aten")]
             rest, aten = self._handles
             rest.fallback(_KEY, torch.library.fallthrough_kernel)
-            for names, policy in _POLICIES:
-                for name in names:
-                    packet, _, overload = name.partition(".")
-                    operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
-                    if has_kernel(operator, "AutocastCUDA"):  # An older torch has fewer.
-                        aten.impl(name, _KEY, functools.partial(_kernel, operator, policy))
+            for name, policy in _policies(current().backend).items():
+                packet, _, overload = name.partition(".")
+                operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+                if has_kernel(operator, own_key().name):  # An older torch has fewer.
+                    aten.impl(name, _KEY, functools.partial(_kernel, operator, policy))
             self.ready = True
 
     def unregister(self) -> None:
@@ -106,7 +115,7 @@ _kernels = _Kernels()
 def _kernel(operator: Operator, policy: _Policy, /, *args: Any, **kwargs: Any) -> Any:
     with (
         C._SetExcludeDispatchKeyGuard(_KEY, True),
-        C._SetExcludeDispatchKeyGuard(C.DispatchKey.AutocastCUDA, True),
+        C._SetExcludeDispatchKeyGuard(own_key(), True),
         C.DisableTorchFunctionSubclass(),
         mode_stack.lifted(),
     ):
@@ -120,14 +129,12 @@ def _is_eligible(tensor: torch.Tensor) -> bool:
     if tag is None or tag.index != HOST:
         return True
     # A misplaced tensor goes on as if it had been moved, and would then have been cast.
-    return current().options.keep_going and tensor.dim() > 0
+    return current().keep_going and tensor.dim() > 0
 
 
-def cast(value: Any, dtype: torch.dtype) -> Any:
+def cast(value: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """`cached_cast` in ATen/autocast_mode.cpp."""
-    if isinstance(value, list | tuple):
-        return [cast(item, dtype) for item in value]
-    if not isinstance(value, torch.Tensor) or value.dtype == dtype or not _is_eligible(value):
+    if value.dtype == dtype or not _is_eligible(value):
         return value
     is_weight = value.requires_grad and value.is_leaf and not value._is_view()
     if not (is_weight and value.dtype == torch.float32 and _may_cache(dtype)):
@@ -139,16 +146,17 @@ def cast(value: Any, dtype: torch.dtype) -> Any:
 
 def _may_cache(dtype: torch.dtype) -> bool:
     wanted = torch.is_autocast_cache_enabled() and torch.is_grad_enabled()
-    return wanted and dtype == torch.get_autocast_dtype("cuda")
+    return wanted and dtype == lower_precision()
 
 
 def _in_dtype(call: Call, dtype: torch.dtype) -> Any:
-    kwargs = {name: cast(value, dtype) for name, value in call.kwargs.items()}
-    return call.signature.operator(*cast(call.args, dtype), **kwargs)
+    given = call.args, call.kwargs
+    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: cast(tensor, dtype), given)
+    return call.signature.operator(*args, **kwargs)
 
 
 def _in_lower_precision(call: Call) -> Any:
-    return _in_dtype(call, torch.get_autocast_dtype("cuda"))
+    return _in_dtype(call, lower_precision())
 
 
 def _in_float32(call: Call) -> Any:
@@ -156,7 +164,7 @@ def _in_float32(call: Call) -> Any:
 
 
 def _in_widest(call: Call) -> Any:
-    lower = torch.get_autocast_dtype("cuda")
+    lower = lower_precision()
     dtypes = {tensor.dtype for tensor in tensors_in(call.args) if _is_eligible(tensor)}
     return _in_dtype(call, lower if dtypes <= {lower} else torch.float32)
 
@@ -172,15 +180,18 @@ def _with_float32_result(call: Call) -> Any:
     return operator(*args, **{**call.kwargs, "dtype": torch.float32})
 
 
-def _banned(call: Call) -> None:
-    fix = "give the logits to binary_cross_entropy_with_logits"
-    refuse(Refusal(policies.BAN, fix=fix, misplaced=False))
+def _banned(refusal: Refusal, call: Call) -> None:
+    refuse(refusal)
 
 
-_POLICIES: list[tuple[list[str], _Policy]] = [
-    (policies.LOWER_PRECISION, _in_lower_precision),
-    (policies.FLOAT32, _in_float32),
-    (policies.FLOAT32_RESULT, _with_float32_result),
-    (policies.WIDEST, _in_widest),
-    ([policies.BANNED], _banned),
-]
+_POLICIES: dict[Cast, _Policy] = {
+    Cast.LOWER_PRECISION: _in_lower_precision,
+    Cast.FLOAT32: _in_float32,
+    Cast.FLOAT32_RESULT: _with_float32_result,
+    Cast.WIDEST: _in_widest,
+}
+
+
+def _policies(backend: Backend) -> dict[str, _Policy]:
+    casts = {name: _POLICIES[cast] for cast, names in backend.autocast.items() for name in names}
+    return casts | {n: functools.partial(_banned, it) for n, it in backend.autocast_bans.items()}

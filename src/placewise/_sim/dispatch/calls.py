@@ -1,23 +1,29 @@
 """Running one builtin call: find its device, choose the fast or the exact path, tag the results."""
 
 import enum
+import functools
+import inspect
 from typing import Any
 
 import torch
 
+from placewise._sim.core.backend import Failure, Fault
 from placewise._sim.core.call import Operand, Refusal
+from placewise._sim.core.frame_tricks import calls_torch
 from placewise._sim.core.frames import user_site
-from placewise._sim.core.machine import HOST, Machine, current, state
+from placewise._sim.core.machine import Machine, current, state
 from placewise._sim.core.placement import (
+    HOST,
     How,
     Placement,
     first_gpu,
+    is_gpu,
     is_wrapper,
     placement_of,
     settle,
     tensors_in,
 )
-from placewise._sim.core.refusal import refuse
+from placewise._sim.core.refusal import raised_by_kernel, refuse
 from placewise._sim.core.torch_private import C, any_autocast, dispatch_depth, keys_kept, unseen
 
 from . import autocast, cpu_kernels, rng
@@ -41,8 +47,8 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     plan = plans[func]
     with unseen():
         placements = list(map(placement_of, tensors))
-        for watcher in machine.watchers:
-            watcher.calling(plan.name, tensors)
+        if machine.watchers:
+            machine.watchers.calling(plan.name, tensors)
         source = first_gpu(placements)
         if source is None:
             source = next((p for t, p in zip(tensors, placements, strict=True) if t.dim()), None)
@@ -50,13 +56,13 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         else:
             mixed = False
             for tensor, placement in zip(tensors, placements, strict=True):
-                if placement.index >= state.ready_gpus:
+                if placement.name not in state.ready:
                     _require_present(machine, tensor, placement)
                 mixed |= placement.index != source.index
-            if plan.rule:
-                _apply_rule(plan, args, kwargs)
+            if plan.needs.rule:
+                _apply_rule(plan.needs.rule, args, kwargs)
             target, path = source.derived, _path_within_a_gpu(plan, tensors)
-            if mixed and plan.follows_first:
+            if mixed and plan.needs.follows_first:
                 target = placements[0].for_result()
             elif mixed and (
                 "out" in kwargs or not _is_scalar_arithmetic(plan, tensors, placements)
@@ -84,7 +90,7 @@ def made_on(target: Placement, result: Any) -> Any:
 
 def _path_within_a_gpu(plan: Plan, tensors: list[torch.Tensor]) -> _Path:
     exact = plan.exact or tensors[0].dtype in plan.exact_dtypes or any(map(is_wrapper, tensors))
-    if exact or (plan.nondeterministic and C._get_deterministic_algorithms()):
+    if exact or (plan.needs.nondeterministic and C._get_deterministic_algorithms()):
         return _Path.EXACT
     return _Path.DIRECT
 
@@ -105,18 +111,24 @@ def _execute(plan: Plan, target: Placement, path: _Path, func: Any, args: Any, k
             if plan.heavy and autocast.is_on():
                 path = max(path, _Path.EXACT)
             return _call(plan, target, path, func, args, kwargs)
-    except RuntimeError as error:
-        if not cpu_kernels.cpu_lacks_kernel(error):
-            raise
+    except Exception as error:
+        return after_failure(error, target, func, args, kwargs)
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return _call(plan, target, _Path.DIRECT, func, args, kwargs)
 
-        result = cpu_kernels.make_up_for(
-            error, plan.name.removeprefix("aten::"), call, args, kwargs
-        )
-        if result is None:
-            raise
+def after_failure(error: Exception, target: Placement, func: Any, args: Any, kwargs: Any) -> Any:
+    """The CPU may lack a kernel that the GPU has, or word an error in another way."""
+    plan = plans[func]
+
+    def retry(*args: Any, **kwargs: Any) -> Any:
+        return _call(plan, target, _Path.DIRECT, func, args, kwargs)
+
+    failure = Failure(error, plan.name.removeprefix("aten::"), args, kwargs, retry)
+    result = plans.backend.after_failure(failure) if raised_by_kernel(error) else NotImplemented
+    if result is NotImplemented:
+        try:
+            raise error
+        finally:
+            del error, failure  # Or the traceback would hold itself, and the program's tensors.
     settle(result, target)
     return result
 
@@ -128,6 +140,7 @@ def _is_quiet(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
     return plan.name.startswith("_foreach_") or not tensors_in((*args[1:], *kwargs.values()))
 
 
+@calls_torch
 def _call(plan: Plan, target: Placement, path: _Path, func: Any, args: Any, kwargs: Any) -> Any:
     if path is not _Path.DIRECT:
         with exactly(target, judging=path is _Path.JUDGED):
@@ -149,7 +162,7 @@ def _call(plan: Plan, target: Placement, path: _Path, func: Any, args: Any, kwar
 
 def _is_scalar_arithmetic(plan: Plan, tensors: list[torch.Tensor], tags: list[Placement]) -> bool:
     """A GPU tensor and a CPU scalar, the commonest call that spans devices."""
-    if not plan.takes_cpu_scalar or len(tensors) != 2:
+    if not plan.needs.takes_cpu_scalar or len(tensors) != 2:
         return False
     if tags[1].index == HOST:
         return tensors[1].dim() == 0 and plan.name != "rsub"
@@ -157,33 +170,31 @@ def _is_scalar_arithmetic(plan: Plan, tensors: list[torch.Tensor], tags: list[Pl
     return tags[0].index == HOST and tensors[0].dim() == 0 and not in_place
 
 
-def _apply_rule(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _apply_rule(rule: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """A rule passes over a spelling of the call that it does not know, but hides no fault."""
+    if _binds(rule, len(args), *kwargs):
+        refuse(rule(*args, **kwargs) or None)
+
+
+@functools.cache
+def _binds(rule: Any, positionals: int, *keywords: str) -> bool:
     try:
-        verdict = plan.rule and plan.rule(*args, **kwargs)
-    except (
-        TypeError,
-        IndexError,
-        AttributeError,
-    ):  # Spelled some other way, or wrongly, which torch will say.
-        return
-    refuse(verdict or None)
+        inspect.signature(rule).bind(*range(positionals), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
 
 def _require_present(machine: Machine, tensor: torch.Tensor, placement: Placement) -> None:
     """A tensor keeps its GPU from an earlier simulation, or from the parent of a fork."""
     if machine.forked:
-        error = torch.AcceleratorError("CUDA error: initialization error")
-        error.add_note(
-            "placewise: a forked process cannot use its parent's GPU tensors. Use the 'spawn' "
-            "start method, or keep the data on the CPU."
-        )
-        raise error
-    if placement.index >= machine.count():
+        raise machine.backend.device_error(Fault.FORKED, placement.index, machine.count())
+    if placement.index >= machine.count() or not is_gpu(placement.device):
         message = (
             f"this tensor is on {placement.device} from another simulation, and the present one "
-            f"has {machine.count()} GPU(s)"
+            f"has {machine.count()} GPU(s) of type {machine.backend.device_type}"
         )
-        fix = "simulate more GPUs, or move the tensor to the CPU before its simulation ends"
+        fix = "simulate that GPU, or move the tensor to the CPU before its simulation ends"
         refuse(Refusal(message, [Operand("tensor", tensor, placement)], fix=fix, misplaced=False))
     machine.checked(placement.index)
 
@@ -191,6 +202,6 @@ def _require_present(machine: Machine, tensor: torch.Tensor, placement: Placemen
 def require_present(tensor: torch.Tensor) -> Placement:
     """The placement of a tensor that is about to be read."""
     placement = placement_of(tensor)
-    if placement.index >= state.ready_gpus:
+    if placement.name not in state.ready:
         _require_present(current(), tensor, placement)
     return placement

@@ -1,18 +1,15 @@
-"""Running an operator as a GPU would: refusing what CUDA lacks, supplying what the CPU does."""
+"""Computing an operator's values with the CPU's kernels."""
 
-import functools
-import warnings
 import weakref
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 
-from placewise._sim.backends.cuda.rules import kernels as rules
-from placewise._sim.core.call import Call, Refusal
-from placewise._sim.core.machine import not_simulated
+from placewise._sim.core.call import Call
+from placewise._sim.core.dtypes import HALVES
+from placewise._sim.core.machine import current, not_simulated
 from placewise._sim.core.placement import tensors_in
-from placewise._sim.core.refusal import refuse
-from placewise._sim.core.schema import rows
 from placewise._sim.core.torch_private import C, has_kernel
 
 # The CPU's half-precision kernels for these are up to 30 times slower than its float32 ones.
@@ -22,55 +19,29 @@ _HEAVY = frozenset(
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
     """.split()
 )
-HEAVY_FUNCTIONS = frozenset({*rules.PRODUCTS, "scaled_dot_product_attention"})
-_WIDER = {
-    torch.float16: torch.float32,
-    torch.bfloat16: torch.float32,
-    torch.complex32: torch.complex64,
-    torch.bool: torch.int64,
-    **dict.fromkeys(rules.INTEGERS, torch.float64),
-}
-
-
-def check(call: Call, tensors: list[torch.Tensor]) -> None:
-    refuse(rules.missing_kernel(call, tensors))
-    if C._get_deterministic_algorithms() and (kernel := rules.nondeterministic_kernel(call)):
-        _alert(kernel, call)
-
-
-def _alert(kernel: str, call: Call) -> None:
-    """`alertNotDeterministic` in ATen/Context.cpp."""
-    start = (
-        f"{kernel} does not have a deterministic implementation, but you set "
-        "'torch.use_deterministic_algorithms(True"
-    )
-    end = (
-        "file an issue at https://github.com/pytorch/pytorch/issues to help us prioritize adding "
-        "deterministic support for this operation."
-    )
-    if torch.is_deterministic_algorithms_warn_only_enabled():
-        warnings.warn(f"{start}, warn_only=True)'. You can {end}", stacklevel=3)
-        return
-    message = (
-        f"{start})'. You can turn off determinism just for this operation, or you can use the "
-        f"'warn_only=True' option, if that's acceptable for your application. You can also {end}"
-    )
-    refuse(Refusal(message, call.operands(), misplaced=False))
+# The torch functions that may reach matrix products and convolutions.
+PRODUCTS = """
+    mm addmm addbmm bmm baddbmm mv addmv dot vdot matmul __matmul__ linalg_matmul linear bilinear
+    einsum inner tensordot linalg_multi_dot chain_matmul matrix_power linalg_matrix_power
+    convolution _convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+""".split()
+HEAVY_FUNCTIONS = frozenset({*PRODUCTS, "scaled_dot_product_attention"})
 
 
 def run(call: Call, tensors: list[torch.Tensor]) -> Any:
     """Run one of torch's own operators. This is below autograd, which saves the narrow tensors."""
     signature = call.signature
-    if "out_dtype" in signature.positions and signature.name in _HEAVY:
-        return _with_out_dtype(call)
-    if signature.name in _HEAVY and not signature.outputs and tensors[0].dtype in rules.HALVES:
+    if (result := current().backend.compute(call, tensors)) is not NotImplemented:
+        return result
+    if signature.name in _HEAVY and not signature.outputs and tensors[0].dtype in HALVES:
         dtype = tensors[0].dtype
         is_attention = signature.name.startswith("_scaled")  # whose logsumexp is float32 anyway
         if is_attention or all(t.dtype == dtype and t.layout == torch.strided for t in tensors):
-            result = signature.operator(*_cast(call.args, dtype), **_cast(call.kwargs, dtype))
+            args, kwargs = recast((call.args, call.kwargs), dtype, torch.float32)
+            result = signature.operator(*args, **kwargs)
             if is_attention and not signature.name.endswith("backward"):
                 return result[0].to(dtype), result[1]
-            return _cast(result, torch.float32, dtype)
+            return recast(result, torch.float32, dtype)
     return invoke(call)
 
 
@@ -91,38 +62,29 @@ def invoke(call: Call) -> Any:
     return signature.operator(*args, **call.kwargs)
 
 
-def _with_out_dtype(call: Call) -> torch.Tensor:
-    """The matrix products that only CUDA can accumulate into a wider result."""
-    options = {name: value for name, value in call.kwargs.items() if name != "out"}
-    matrices = [matrix.float() for matrix in tensors_in(call.args)]
-    result: torch.Tensor = getattr(torch, call.signature.name)(*matrices, **options)
-    out = call["out"]
-    return result.to(call["out_dtype"]) if out is None else out.resize_(result.shape).copy_(result)
-
-
 def run_extension(call: Call) -> Any:
-    """Run an extension's operator, by its CUDA kernel if that is written in Python."""
+    """Run an extension's operator, by its GPU kernel if that is written in Python."""
     operator = call.signature.operator
-    key = "CPU"
-    if has_kernel(operator, "CUDA"):
-        if f"{operator.name()}/CUDA" in {n.replace("/", "::", 1) for n in torch.library._impls}:
-            key = "CUDA"
+    key, gpu = "CPU", current().backend.dispatch_key
+    if has_kernel(operator, gpu):
+        if f"{operator.name()}/{gpu}" in {n.replace("/", "::", 1) for n in torch.library._impls}:
+            key = gpu
         elif not (has_kernel(operator, "CPU") or call.signature.composite):
-            raise not_simulated(f"{operator.name()}, a compiled CUDA kernel")
+            raise not_simulated(f"{operator.name()}, a compiled {gpu} kernel")
     # Unlike a plain call, this does not pop the function mode, which thus sees inside the kernel.
     keys = C.DispatchKeySet(getattr(C.DispatchKey, key))
     return operator.redispatch(keys, *call.args, **call.kwargs)
 
 
-def _cast(value: Any, old: torch.dtype, new: torch.dtype | None = None) -> Any:
-    """`value` with its tensors of dtype `old` as `new`, by default the wider type."""
-    if isinstance(value, torch.Tensor):
-        return value.to(new or _WIDER[old]) if value.dtype == old else value
-    if isinstance(value, dict):
-        return {key: _cast(item, old, new) for key, item in value.items()}
-    if isinstance(value, tuple | list) and tensors_in(value):
-        return type(value)([_cast(item, old, new) for item in value])
-    return (new or _WIDER[old]) if value is old else value
+def recast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
+    """`value` with `new` for `old`: in its tensors, and where it names the dtype."""
+
+    def leaf(item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            return item.to(new) if item.dtype == old else item
+        return new if item is old else item
+
+    return tree_map(leaf, value)
 
 
 class _HalfGraph:
@@ -135,7 +97,7 @@ _half_graphs: list[weakref.ref[_HalfGraph]] = []
 
 def note_half_graph(result: Any) -> None:
     for tensor in tensors_in([result]):
-        if tensor.dtype in rules.HALVES and tensor.grad_fn is not None:
+        if tensor.dtype in HALVES and tensor.grad_fn is not None:
             node: Any = tensor.grad_fn
             if len(_half_graphs) % 256 == 255:
                 _forget_dead_graphs()
@@ -149,52 +111,3 @@ def _forget_dead_graphs() -> None:
 def backward_needs_exact_path() -> bool:
     _forget_dead_graphs()
     return bool(_half_graphs) or C._get_deterministic_algorithms()
-
-
-def cpu_lacks_kernel(error: Exception) -> bool:
-    phrases = (
-        " not implemented for '",
-        "from the 'CPU' backend",
-        "on CPU does not",
-        "supported on CPU",
-    )
-    return any(phrase in str(error) for phrase in phrases)
-
-
-def make_up_for(error: Exception, name: str, call: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The result of a call that failed for want of a CPU kernel, if CUDA has one; else `None`."""
-    if hasattr(error, "__notes__"):  # It is CUDA's refusal, not the CPU's.
-        return None
-    if "from the 'CPU' backend" in str(error):
-        overload = str(error).split("'")[1].removeprefix("aten::")
-        if overload in rows() and rows()[overload].kind not in ("cpu", "composite", ""):
-            raise not_simulated(f"aten::{overload}, which has a kernel for CUDA alone") from None
-        return None
-    tensors = tensors_in((*args, *kwargs.values()))
-    allowed = rules.CUDA_ONLY_DTYPES.get(name.removesuffix("_"), frozenset()) | {torch.complex32}
-    dtypes = (*(tensor.dtype for tensor in tensors), kwargs.get("dtype"))
-    dtype = next((dtype for dtype in dtypes if dtype in allowed), None)
-    if dtype is None:
-        return None
-    out = kwargs.get("out", tensors[0] if name.endswith("_") and name[-2] != "_" else None)
-    rest = {key: value for key, value in kwargs.items() if key != "out"}
-    if name in ("_softmax", "_log_softmax"):  # with `half_to_float`
-        return call(args[0].float(), args[1], False)
-    if name in ("nansum", "nanmean"):
-        call = functools.partial(_complex_nansum, name)
-    if dtype not in _WIDER:
-        return call(*args, **rest)
-    result = call(*_cast(args, dtype), **_cast(rest, dtype))
-    if not (name == "trace" and dtype == torch.bool):  # a sum, and so int64
-        result = _cast(result, _WIDER[dtype], dtype)
-    if dtype == torch.complex32:
-        result = _cast(result, torch.float32, torch.float16)
-    return result if out is None else out.resize_(result.shape).copy_(result)
-
-
-def _complex_nansum(name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
-    present = ~args[0].isnan()
-    dim, keepdim = (*args[1:], None, None)[:2]
-    over = {"dim": kwargs.get("dim", dim), "keepdim": bool(kwargs.get("keepdim", keepdim))}
-    total: torch.Tensor = args[0].where(present, 0).sum(**over, dtype=kwargs.get("dtype"))
-    return total if name == "nansum" else total / present.sum(**over)

@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from placewise._sim.backends.cuda.rules.operators import is_judged_by_its_parts, judge
 from placewise._sim.core.call import Call
 from placewise._sim.core.frames import user_site
-from placewise._sim.core.machine import HOST, current
+from placewise._sim.core.machine import current
 from placewise._sim.core.placement import (
+    HOST,
     How,
     Placement,
+    is_gpu,
     is_wrapper,
     settle,
     surroundings,
@@ -58,7 +59,8 @@ class _Exact(TorchDispatchMode, mode_stack.Ours):
             return NotImplemented
         if isinstance(op, torch._ops.HigherOrderOperator):  # Its branches are Python, and seen.
             return op(*args, **kwargs)
-        signature = signature_of(op)
+        signature, machine = signature_of(op), current()
+        backend = machine.backend
         with unseen():
             tags = list(map(tag_of, tensors))
             target = self._target(tensors, tags, kwargs)
@@ -69,16 +71,16 @@ class _Exact(TorchDispatchMode, mode_stack.Ours):
                     mixed = len({t.index for t in tags if t and not t.guessed}) > 1
                     break
             if mixed and self.judging and not any(tensor.is_meta for tensor in tensors):
-                refuse(judge(call))
-                if is_judged_by_its_parts(call) and _all_dense(tensors):
+                refuse(backend.check_devices(call))
+                if backend.is_checked_by_parts(call) and _all_dense(tensors):
                     return self._by_parts(call)
-            if signature.implicit and not any(tensor.is_nested for tensor in tensors):
+            implicit = signature.implicit and backend.is_composite(signature)
+            if implicit and not any(tensor.is_nested for tensor in tensors):
                 return self._by_parts(call)  # Autograd, which would have taken it apart, is off.
             if target.index == HOST:
                 return _finish(call, cpu_kernels.invoke(call), target, mixed)
-            cpu_kernels.check(call, tensors)
-            for watcher in current().watchers:
-                watcher.operating(call, tensors)
+            refuse(backend.check_kernel(call, tensors))
+            machine.watchers.operating(call, tensors)
             if signature.random and call["generator"] is None:
                 with rng.drawing(target.index):
                     return _finish(call, cpu_kernels.run(call, tensors), target, True)
@@ -94,7 +96,7 @@ class _Exact(TorchDispatchMode, mode_stack.Ours):
     ) -> Placement:
         device = kwargs.get("device")
         if device is not None:
-            if device.type != "cuda":  # C++ copies a simulated tensor's options, which say `cpu`.
+            if not is_gpu(device):  # C++ copies a simulated tensor's options, which say `cpu`.
                 return self.guess
             kwargs["device"] = torch.device("cpu")  # Only TorchScript gets here with a GPU.
             return Placement(current().checked(device.index), How.MADE, user_site())
@@ -126,8 +128,7 @@ _Exact.__torch_dispatch__ = _Exact.dispatch  # type: ignore[method-assign,assign
 def _finish(call: Call, result: Any, target: Placement, on_gpu: bool) -> Any:
     settle(result, target)
     if on_gpu:
-        for watcher in current().watchers:
-            watcher.operated(call, result)
+        current().watchers.operated(call, result)
     return result
 
 

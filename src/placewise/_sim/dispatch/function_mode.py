@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
+from placewise._sim.core.frame_tricks import calls_torch
 from placewise._sim.core.frames import hide_own_frames
 from placewise._sim.core.machine import state
 from placewise._sim.core.placement import (
@@ -17,6 +18,7 @@ from placewise._sim.core.placement import (
     settle,
     tensors_in,
 )
+from placewise._sim.core.stand_ins import WITH_DEVICE, TorchPatches
 from placewise._sim.core.torch_private import (
     any_autocast,
     faking,
@@ -26,13 +28,13 @@ from placewise._sim.core.torch_private import (
 )
 
 from . import mode_stack
-from .calls import run
-from .cpu_kernels import cpu_lacks_kernel
-from .plans import WITH_DEVICE, Plan, handler_for, plans
+from .calls import after_failure, run
+from .plans import Plan, plans
 from .python_functions import descend
 
 
 class Interceptor(TorchFunctionMode, mode_stack.Ours):
+    @calls_torch
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -50,18 +52,15 @@ class Interceptor(TorchFunctionMode, mode_stack.Ours):
             state.operations += 1
             try:
                 result = func(*args, **kwargs) if kwargs else func(*args)
-            except RuntimeError as error:
-                if not cpu_lacks_kernel(error):
-                    raise
-            else:
-                try:
-                    storage = result.untyped_storage()
-                    if storage._placewise is None:
-                        storage._placewise = target
-                except (AttributeError, RuntimeError):  # Not one dense tensor.
-                    settle(result, target)
-                return result
-            return run(func, args, kwargs or {})
+            except Exception as error:
+                return after_failure(error, target, func, args, kwargs or {})
+            try:
+                storage = result.untyped_storage()
+                if storage._placewise is None:
+                    storage._placewise = target
+            except (AttributeError, RuntimeError):  # Not one dense tensor.
+                settle(result, target)
+            return result
         except BaseException as error:
             hide_own_frames(error)
             raise
@@ -70,7 +69,10 @@ class Interceptor(TorchFunctionMode, mode_stack.Ours):
 _mode = Interceptor()
 # C++ looks the method up twice a call. Found on the instance, it is not bound afresh each time.
 vars(_mode)["__torch_function__"] = _mode.__torch_function__
-mode_stack.use(_mode)
+
+
+def install(patches: TorchPatches) -> None:
+    mode_stack.use(_mode)
 
 
 def _one_gpu(plan: Plan, values: Iterable[Any], target: Any) -> Any:
@@ -84,12 +86,12 @@ def _one_gpu(plan: Plan, values: Iterable[Any], target: Any) -> Any:
             try:
                 tag = value.untyped_storage()._placewise
                 if target is None:
-                    if not 0 <= tag.index < state.fast_gpus:
+                    if tag.name not in state.fast:
                         return False
                     if plan.exact_dtypes and value.dtype in plan.exact_dtypes:
                         return False
                     target = tag.derived
-                elif tag.index != target.index:
+                elif tag.name is not target.name:
                     return False
             except (AttributeError, RuntimeError):  # It has no tag, or no storage.
                 return False
@@ -123,7 +125,7 @@ def _intercept(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if plan.in_python:
         return descend(func, types, args, kwargs)
     if kwargs and (kwargs.get("device") is not None or kwargs.get("pin_memory")):
-        return handler_for(WITH_DEVICE)(func, args, kwargs)
+        return plans.handlers[WITH_DEVICE](func, args, kwargs)
     return run(func, args, kwargs)
 
 

@@ -6,7 +6,6 @@ its module are replaced with ones that overlook our mode. From then on the modul
 straight through, which is also several times faster.
 """
 
-import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -14,22 +13,22 @@ from typing import Any
 import torch
 import torch.overrides
 
+from placewise._sim.core.frame_tricks import handed_over_by
 from placewise._sim.core.machine import state
 from placewise._sim.core.placement import PLAIN_TYPES
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import (
     C,
     function_depth,
     function_modes_enabled,
     subclasses_enabled,
 )
-from placewise._sim.patches import Patches
 
 from . import mode_stack
 from .calls import run
 
-_HANDS_OVER = torch.overrides.handle_torch_function.__code__
 _NEVER_OVERRIDE = PLAIN_TYPES | {type(None), int, float, bool}
-_patches: list[Patches] = []
+_patches: list[TorchPatches] = []
 
 
 def _has_torch_function(values: Any) -> bool:
@@ -60,7 +59,7 @@ _PREDICATES: dict[str, tuple[Any, Callable[..., bool]]] = {
 }
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     patches.on_undo(_patches.clear)
     _patches.append(patches)
     builtins = torch.jit._builtins._get_builtin_table()
@@ -70,7 +69,7 @@ def install(patches: Patches) -> None:
 
 
 def descend(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    asker = _asker()
+    asker = handed_over_by()
     if asker is None:  # A Python method that shadows a builtin one, which is what called us.
         return run(func, args, kwargs)
     if _replace_predicates(asker):
@@ -81,12 +80,6 @@ def descend(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         with mode_stack.seen():
             return torch.overrides.redispatch_function(func, types, args, kwargs)
     return run(func, args, kwargs)
-
-
-def _asker() -> FrameType | None:
-    """The frame of the function that handed itself over: above `_intercept` and the mode."""
-    frame = sys._getframe(4)
-    return frame.f_back if frame.f_code is _HANDS_OVER else None
 
 
 def _replace_predicates(asker: FrameType) -> bool:

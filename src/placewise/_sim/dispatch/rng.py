@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from placewise._sim.core.call import Refusal, operands_of
-from placewise._sim.core.machine import HOST, Machine, current, state
-from placewise._sim.core.placement import Placement, device_at, tensors_in
+from placewise._sim.core.machine import Machine, current, state
+from placewise._sim.core.placement import HOST, Placement, device_at, tensors_in
 from placewise._sim.core.refusal import refuse
 from placewise._sim.core.torch_private import unseen
 
@@ -58,7 +58,7 @@ class GpuGenerator(_HostGenerator):
         return self
 
     def set_state(self, new_state: torch.Tensor) -> "GpuGenerator":
-        """Also takes the state of a real CUDA generator, as checkpoints hold them."""
+        """Also takes the state of a real GPU's generator, as checkpoints hold them."""
         require_on_cpu(new_state)
         with unseen():
             if isinstance(new_state, torch.Tensor) and new_state.nbytes == _PHILOX_BYTES:
@@ -98,8 +98,8 @@ def default_generators(machine: Machine) -> tuple[GpuGenerator, ...]:
     return tuple(GpuGenerator(device_at(i)).manual_seed(seed) for i in range(machine.count()))
 
 
-class _Loan:
-    """Many kernels take no generator, so a GPU's state is lent to the CPU's default one."""
+class _Swap:
+    """Many kernels take no generator, so a GPU's state is swapped into the CPU's default one."""
 
     lock = threading.RLock()
     running = False
@@ -108,18 +108,18 @@ class _Loan:
 @contextmanager
 def drawing(index: int) -> Iterator[None]:
     """Let default draws come from this device's stream."""
-    with _Loan.lock:
-        if index == HOST or _Loan.running:
+    with _Swap.lock:
+        if index == HOST or _Swap.running:
             yield
             return
         host, gpu = torch.default_generator, current().part(default_generators)[index]
         saved = host.get_state()
         try:
-            _Loan.running = True
+            _Swap.running = True
             host.set_state(gpu.get_state())
             yield
         finally:
-            _Loan.running = False
+            _Swap.running = False
             _HostGenerator.set_state(gpu, host.get_state())
             host.set_state(saved)
 
@@ -147,7 +147,7 @@ def check_generator(
 
 
 def _after_fork() -> None:
-    _Loan.lock, _Loan.running = threading.RLock(), False
+    _Swap.lock, _Swap.running = threading.RLock(), False
 
 
 if hasattr(os, "register_at_fork"):

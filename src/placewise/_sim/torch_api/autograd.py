@@ -1,14 +1,13 @@
 """Backward. It runs in C++, so gradients get their devices where they come back to Python."""
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction, Function
 
-from placewise._sim.core.call import Operand, Refusal, operand_of
+from placewise._sim.core.call import Operand, Refusal, by_name, operand_of
+from placewise._sim.core.frame_tricks import running_target
 from placewise._sim.core.machine import current, state
 from placewise._sim.core.placement import (
     PLAIN_TYPES,
@@ -22,15 +21,17 @@ from placewise._sim.core.placement import (
     tag_of,
 )
 from placewise._sim.core.refusal import refuse
+from placewise._sim.core.stand_ins import Handlers, TorchPatches, wrapping
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.core.type_names import legacy_type_name
-from placewise._sim.dispatch import calls, cpu_kernels, function_mode, mode_stack
+from placewise._sim.dispatch import cpu_kernels, mode_stack
 from placewise._sim.dispatch.dispatch_mode import exactly, suspended
-from placewise._sim.dispatch.plans import handles
-from placewise._sim.patches import Patches, wrapping
+
+handles = Handlers()
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
+    patches.handle(handles)
     variable: Any = torch.autograd.Variable
     patches.set(variable, "_execution_engine", _Engine(variable._execution_engine))
     patches.wrap(torch.Tensor, "register_hook", _register_hook)
@@ -102,7 +103,7 @@ class _Engine:
 
 def _run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
     names = ("tensors", "grad_tensors", "keep_graph", "create_graph", "inputs")
-    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    given = by_name(names, args, kwargs)
     roots = _placements(given["tensors"])
     inputs = _placements(given.get("inputs") or ())
     for position, (gradient, root) in enumerate(zip(given["grad_tensors"], roots, strict=False)):
@@ -223,7 +224,7 @@ def _push_saved_tensor_hooks(original: Any, pack: Any, unpack: Any) -> None:
 
 def _pack(hook: Any, tensor: torch.Tensor) -> Any:
     """C++ calls this in mid-call, with the mode popped and the call's results not yet tagged."""
-    with guessing(_running_call() or surroundings.guess), mode_stack.seen():
+    with guessing(running_target() or surroundings.guess), mode_stack.seen():
         with unseen():
             placement_of(tensor)
         return hook(tensor)
@@ -232,17 +233,3 @@ def _pack(hook: Any, tensor: torch.Tensor) -> Any:
 def _unpack(hook: Any, packed: Any) -> Any:
     with mode_stack.seen():
         return hook(packed)
-
-
-# The functions that call torch for the program. Each keeps the call's placement in `target`.
-_CALLERS = (function_mode.Interceptor.__torch_function__.__code__, calls._call.__code__)
-
-
-def _running_call() -> Placement | None:
-    """Read from the innermost caller's frame, so that the fast path pays nothing for it."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_code is not _run_backward.__code__:
-        if frame.f_code in _CALLERS:
-            return frame.f_locals.get("target") or None
-        frame = frame.f_back
-    return None

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from placewise._sim.core.machine import as_device, current, not_simulated, unsupported
-from placewise._sim.core.placement import first_gpu, placement_of, tensors_in
+from placewise._sim.core.placement import first_gpu, is_gpu, placement_of, tensors_in
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch.calls import made_on
 from placewise._sim.dispatch.dispatch_mode import exactly
-from placewise._sim.patches import Patches
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     patches.wrap(C.ScriptFunction, "__call__", _call_function)
     patches.wrap(C.ScriptMethod, "__call__", _call_compiled)
     patches.wrap(torch.jit, "load", _load)
@@ -62,13 +62,13 @@ def _call_compiled(original: Any, compiled: Any, /, *args: Any, **kwargs: Any) -
 
 
 def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if map_location is None or as_device(map_location).type != "cuda":
+    if map_location is None or not is_gpu(as_device(map_location)):
         return original(f, map_location, *args, **kwargs)
     device = torch.jit._serialization.validate_map_location(map_location)
     return original(f, "cpu", *args, **kwargs).to(device)
 
 
-def _run_eagerly(patches: Patches, dynamo: Any) -> None:
+def _run_eagerly(patches: TorchPatches, dynamo: Any) -> None:
     frames = dynamo.eval_frame
     patches.set(frames, "_stance", frames.DynamoStance("force_eager"))
     patches.provide(frames, "_callback_from_stance", lambda callback: None)
@@ -78,13 +78,13 @@ def _run_eagerly(patches: Patches, dynamo: Any) -> None:
     patches.on_undo(dynamo.trace_rules.clear_lru_cache)
 
 
-def _refuse_export(patches: Patches, export: Any) -> None:
+def _refuse_export(patches: TorchPatches, export: Any) -> None:
     for name in ("export", "export_for_training", "draft_export"):
         if hasattr(export, name):
             patches.wrap(export, name, unsupported("torch.export"))
 
 
-def _hide_triton(patches: Patches, probes: Any) -> None:
+def _hide_triton(patches: TorchPatches, probes: Any) -> None:
     for name in ("has_triton", "has_triton_package"):
         cached = getattr(probes, name)
         patches.provide(probes, name, lambda: False)
@@ -92,11 +92,11 @@ def _hide_triton(patches: Patches, probes: Any) -> None:
         patches.on_undo(cached.cache_clear)
 
 
-def _refuse_triton(patches: Patches, jit: Any) -> None:
+def _refuse_triton(patches: TorchPatches, jit: Any) -> None:
     patches.wrap(jit.JITFunction, "run", unsupported("Triton kernels"))
 
 
-def _refuse_cuda_sources(patches: Patches, extensions: Any) -> None:
+def _refuse_cuda_sources(patches: TorchPatches, extensions: Any) -> None:
     def build(original: Any, name: str, sources: Any, *args: Any, **kwargs: Any) -> Any:
         if any(map(extensions._is_cuda_file, [sources] if isinstance(sources, str) else sources)):
             raise not_simulated(f"compiled CUDA extensions ({name})")
@@ -105,7 +105,7 @@ def _refuse_cuda_sources(patches: Patches, extensions: Any) -> None:
     patches.wrap(extensions, "_jit_compile", build)
 
 
-def _spare_fake_tensors(patches: Patches, fake: Any) -> None:
+def _spare_fake_tensors(patches: TorchPatches, fake: Any) -> None:
     """A fake CUDA tensor would otherwise make a real one, to start the driver."""
     patches.provide(fake, "init_gpu_context", lambda device: None)
     patches.set(fake.FakeTensorMode, "avoid_device_init", True)

@@ -5,11 +5,17 @@ from typing import Any
 import torch
 
 from placewise._sim.core.placement import first_gpu, tensors_in
+from placewise._sim.core.stand_ins import EXTENSION, Handlers, TorchPatches
 from placewise._sim.core.torch_private import C, has_kernel, keys_kept, unseen
 from placewise._sim.dispatch import autocast, mode_stack
 from placewise._sim.dispatch.calls import made_on, require_present, run
 from placewise._sim.dispatch.dispatch_mode import exactly
-from placewise._sim.dispatch.plans import EXTENSION, handles
+
+handles = Handlers()
+
+
+def install(patches: TorchPatches) -> None:
+    patches.handle(handles)
 
 
 @handles(EXTENSION)
@@ -22,8 +28,10 @@ def _call_extension(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
         return run(func, args, kwargs)
     with keys_kept(), exactly(source), mode_stack.seen():
         autocast.switch_to_gpu()
-        if autocast.is_on() and has_kernel(operator, "AutocastCUDA"):  # by `register_autocast`
-            C._dispatch_tls_set_dispatch_key_included(C.DispatchKey.AutocastCUDA, True)
+        if autocast.is_on() and has_kernel(
+            operator, autocast.own_key().name
+        ):  # by `register_autocast`
+            C._dispatch_tls_set_dispatch_key_included(autocast.own_key(), True)
         # Unlike a plain call, this one does not stop at the function mode again.
         result = C._dispatch_call_boxed(operator._handle, *args, **kwargs)
     with unseen():

@@ -6,8 +6,9 @@ import torch
 from torch.utils import _device
 
 from placewise._sim.core.frames import user_site
-from placewise._sim.core.machine import HOST, as_device, current
+from placewise._sim.core.machine import as_device, current
 from placewise._sim.core.placement import (
+    HOST,
     How,
     Placement,
     home_of,
@@ -15,13 +16,13 @@ from placewise._sim.core.placement import (
     surroundings,
     tensors_in,
 )
-from placewise._sim.core.refusal import lender_of
+from placewise._sim.core.refusal import source_of
+from placewise._sim.core.stand_ins import WITH_DEVICE, Handlers, TorchPatches
 from placewise._sim.core.torch_private import OPERATOR_TYPES, C, unseen
 from placewise._sim.dispatch import mode_stack
 from placewise._sim.dispatch.calls import made_on, run, run_on
 from placewise._sim.dispatch.dispatch_mode import suspended
-from placewise._sim.dispatch.plans import WITH_DEVICE, handles, plans
-from placewise._sim.patches import Patches
+from placewise._sim.dispatch.plans import plans
 
 from .transfers import move, report_copy
 
@@ -36,8 +37,11 @@ _SPARSE = [
     f"sparse_{layout}_tensor" for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed")
 ]
 
+handles = Handlers()
 
-def install(patches: Patches) -> None:
+
+def install(patches: TorchPatches) -> None:
+    patches.handle(handles)
     patches.wrap(C._nested, "nested_tensor", _nested_tensor)
     for name in ("__enter__", "__exit__"):
         patches.wrap(_device.DeviceContext, name, _without_our_mode)
@@ -56,7 +60,7 @@ def _target(kwargs: dict[str, Any], like: Any = None) -> tuple[Placement, dict[s
     like = kwargs.get("out", like)
     if device is not None:
         index = machine.index_of(device)
-        target = Placement(index, How.MADE, user_site(), lender_of(device))
+        target = Placement(index, How.MADE, user_site(), source_of(device))
         if index != HOST:
             target.how = How.MADE if as_device(device).index is not None else How.MADE_ON_CURRENT
             kwargs = {**kwargs, "device": "cpu"}
@@ -138,8 +142,7 @@ def _from_data(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
     for element in tensors_in([data]) if current().watchers else ():
         if (index := placement_of(element).index) != HOST:
-            for watcher in current().watchers:
-                watcher.waited(name, index, flagged=True)
+            current().watchers.waited(name, index, flagged=True)
     with suspended():
         result = func(*args, **on_cpu)
         if target.index != HOST and not home_of(result).resizable():

@@ -1,39 +1,41 @@
-"""Ways in and out of torch: NumPy, lists, buffers, DLPack and other processes."""
+"""Ways in and out of torch: NumPy, lists, buffers and DLPack."""
 
 import ctypes
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing import reductions
 
 from placewise._sim.core.call import Refusal, operands_of
 from placewise._sim.core.frames import user_site
-from placewise._sim.core.machine import HOST, current, state
-from placewise._sim.core.placement import How, Placement, place, place_storage, placement_of, settle
+from placewise._sim.core.machine import current, state
+from placewise._sim.core.placement import (
+    HOST,
+    How,
+    Placement,
+    is_gpu,
+    place,
+    placement_of,
+    settle,
+)
 from placewise._sim.core.refusal import refuse
+from placewise._sim.core.stand_ins import Handlers, TorchPatches
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch.calls import require_present
 from placewise._sim.dispatch.dispatch_mode import suspended
-from placewise._sim.dispatch.plans import handles
-from placewise._sim.errors import NotSimulatedError
-from placewise._sim.patches import Patches, wrapping
 
-from .storages import as_host_memory
 from .transfers import move, report_copy
 
-# A GPU tensor's capsule names DLPack's "extension" device. As CUDA it would hand a host pointer
+# A GPU tensor's capsule names DLPack's "extension" device. As a GPU it would hand a host pointer
 # to libraries that use a real GPU, and as CPU it would let NumPy in.
 _DL_CPU, _DL_EXTENSION = 1, 12
 _DL_FIRST_GPU = 0x7077_0000
 _DL_DEVICE_OFFSETS = {b"dltensor": 8, b"dltensor_versioned": 40}  # in dlpack.h
 
-
-class _AbsentError(NotSimulatedError, AttributeError):
-    """`hasattr` sees no such attribute."""
+handles = Handlers()
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
+    patches.handle(handles)
     for name in ("from_numpy", "frombuffer"):
         patches.wrap(torch, name, _wrap_host_memory)
     for owner, name in [
@@ -44,11 +46,6 @@ def install(patches: Patches) -> None:
     ]:
         patches.wrap(owner, name, _export)
     patches.wrap(C, "_from_dlpack", _import)
-    interface = vars(torch.Tensor)["__cuda_array_interface__"].fget
-    patches.set(torch.Tensor, "__cuda_array_interface__", property(wrapping(interface, _pointer)))
-    reducers = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
-    for kind in (torch.Tensor, torch.nn.Parameter):
-        patches.item(reducers, kind, wrapping(reducers[kind], _share))
 
 
 def _wrap_host_memory(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,8 +70,7 @@ def _numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             fix = "call .cpu() on it first, or .item() if it is one number"
             refuse(Refusal(message, operands_of("self", tensor), TypeError, fix))
         tensor = move(tensor, torch.device("cpu"))
-    for watcher in current().watchers:
-        watcher.calling("numpy", [tensor])
+    current().watchers.calling("numpy", [tensor])
     return func(tensor, *args[1:], **kwargs)
 
 
@@ -82,20 +78,11 @@ def _numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _tolist(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tensor = args[0]
     index = require_present(tensor).index
-    for watcher in current().watchers:
-        watcher.calling("tolist", [tensor])
+    current().watchers.calling("tolist", [tensor])
     if index != HOST:
         state.operations += 1
         report_copy(tensor, index, HOST)
     return func(*args, **kwargs)
-
-
-def _pointer(original: Any, tensor: torch.Tensor) -> Any:
-    if tensor.is_cuda:
-        raise _AbsentError(
-            "placewise cannot simulate __cuda_array_interface__, a pointer to GPU memory."
-        )
-    return original(tensor)
 
 
 def _device_in(capsule: Any) -> Any:
@@ -114,7 +101,7 @@ def _device_in(capsule: Any) -> Any:
 
 
 def _export(original: Any, tensor: Any, /, **kwargs: Any) -> Any:
-    if not isinstance(tensor, torch.Tensor) or not tensor.is_cuda:
+    if not isinstance(tensor, torch.Tensor) or not is_gpu(tensor.device):
         return original(tensor, **kwargs)
     wanted = kwargs.pop("dl_device", None)
     with unseen():
@@ -138,23 +125,3 @@ def _import(original: Any, capsule: Any) -> Any:
     with unseen():
         place(tensor, Placement(index, How.WRAPPED if index == HOST else How.MADE, user_site()))
     return tensor
-
-
-def _share(original: Any, tensor: torch.Tensor) -> Any:
-    """CUDA shares a tensor with another process by a handle. Shared memory does the same."""
-    if not tensor.is_cuda or tensor.layout != torch.strided or tensor.is_nested:
-        return original(tensor)
-    with as_host_memory():
-        rebuild, (kind, storage, metadata) = original(tensor)
-        shared = reductions.reduce_storage(storage._untyped_storage)
-    return _received, (tensor.device.index, shared, storage.dtype, rebuild, kind, metadata)
-
-
-def _received(
-    index: int, shared: Any, dtype: torch.dtype, rebuild: Any, kind: type, metadata: Any
-) -> Any:
-    storage = shared[0](*shared[1])
-    if state.machine is not None:
-        place_storage(storage, Placement(state.machine.checked(index), How.UNKNOWN))
-    typed = torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
-    return rebuild(kind, typed, metadata)

@@ -8,17 +8,27 @@ from typing import Any
 
 import torch
 
-from placewise._sim.core.call import Refusal, operands_of
+from placewise._sim.core.call import Refusal, by_name, operands_of
 from placewise._sim.core.frames import hide_own_frames, user_site
-from placewise._sim.core.machine import HOST, as_device, current, state
-from placewise._sim.core.placement import How, Placement, home_of, place, placement_of, tag_of
+from placewise._sim.core.machine import as_device, current, state
+from placewise._sim.core.placement import (
+    HOST,
+    How,
+    Placement,
+    device_at,
+    home_of,
+    is_gpu,
+    place,
+    placement_of,
+    simulated,
+    tag_of,
+)
 from placewise._sim.core.refusal import refuse
+from placewise._sim.core.stand_ins import Handlers, TorchPatches
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.core.type_names import legacy_type_name
 from placewise._sim.dispatch.calls import made_on, run
 from placewise._sim.dispatch.dispatch_mode import suspended
-from placewise._sim.dispatch.plans import handles
-from placewise._sim.patches import Patches
 
 from .transfers import move, report_copy
 
@@ -26,6 +36,21 @@ _REAL_TYPES: dict[str, Any] = {
     f"{kind.__module__}.{kind.__name__}": kind for kind in torch._tensor_classes
 }
 _RealType = type(torch.FloatTensor)
+
+handles = Handlers()
+
+
+def _device_type(real: Any) -> str:
+    return str(real.__module__.removesuffix(".sparse").partition(".")[2] or "cpu")
+
+
+def _on_gpu(real: Any) -> bool:
+    return _device_type(real) == simulated.device_type
+
+
+def _is_present(real: Any) -> bool:
+    """The types of a device that is not simulated are left to torch."""
+    return _device_type(real) in ("cpu", simulated.device_type)
 
 
 class _LegacyType(type):
@@ -37,7 +62,7 @@ class _LegacyType(type):
         try:
             if state.machine is None:
                 return cls.real(*args, **kwargs)
-            index = current().checked(None) if cls.real.is_cuda else HOST
+            index = current().checked(None) if _on_gpu(cls.real) else HOST
             with unseen():
                 return _construct(_on_cpu(cls.real), index, args, kwargs)
         except BaseException as error:
@@ -48,7 +73,8 @@ class _LegacyType(type):
         if state.machine is None or not isinstance(value, torch.Tensor):
             return isinstance(value, cls.real)
         with unseen():
-            return value.is_cuda == cls.real.is_cuda and isinstance(value, _on_cpu(cls.real))
+            same_device = value.device.type == _device_type(cls.real)
+            return same_device and isinstance(value, _on_cpu(cls.real))
 
     def __subclasscheck__(cls, kind: type) -> bool:
         return kind is cls or kind is cls.real
@@ -68,31 +94,33 @@ def _stand_in(real: Any) -> type:
     return _LegacyType(real.__name__, (), {"real": real, "__module__": real.__module__})
 
 
-def install(patches: Patches) -> None:
-    for real in _REAL_TYPES.values():
+def install(patches: TorchPatches) -> None:
+    patches.handle(handles)
+    for real in filter(_is_present, _REAL_TYPES.values()):
         module = functools.reduce(getattr, real.__module__.split(".")[1:], torch)
         patches.set(module, real.__name__, _stand_in(real))
     patches.wrap(torch.Tensor, "__init__", _initialise)
     patches.wrap(C, "_set_default_tensor_type", _set_default_tensor_type)
-    patches.provide(C, "_get_default_device", lambda: "cuda" if current().default_on_gpu else "cpu")
+    patches.provide(C, "_get_default_device", lambda: _type_name(current().default_on_gpu))
 
 
 def _real_type(kind: Any) -> Any:
     """The real legacy type that a name, a stand-in or a real type means, or `None`."""
-    if isinstance(kind, str):
-        return _REAL_TYPES.get(kind)
-    if isinstance(kind, _LegacyType):
-        return kind.real
-    return kind if isinstance(kind, _RealType) else None
+    real = _REAL_TYPES.get(kind) if isinstance(kind, str) else getattr(kind, "real", kind)
+    return real if isinstance(real, _RealType) and _is_present(real) else None
+
+
+def _type_name(on_gpu: bool) -> str:
+    return simulated.device_type if on_gpu else "cpu"
 
 
 def _on_cpu(real: Any) -> Any:
-    return _REAL_TYPES[f"{real.__module__.replace('.cuda', '')}.{real.__name__}"]
+    return _REAL_TYPES[f"{real.__module__.replace(f'.{_device_type(real)}', '')}.{real.__name__}"]
 
 
 def _construct(make: Any, index: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Call a CPU constructor as if it were that of GPU `index`."""
-    kind = "cpu" if index == HOST else "cuda"
+    kind = _type_name(index != HOST)
     kwargs = dict(kwargs)
     if (named := kwargs.pop("device", None)) is not None:
         device = as_device(named)
@@ -121,7 +149,7 @@ def _construct(make: Any, index: int, args: tuple[Any, ...], kwargs: dict[str, A
 def _options(tensor: torch.Tensor, index: int) -> str:
     dtype = _CPP_TYPES.get(tensor.dtype, str(tensor.dtype).removeprefix("torch."))
     return (
-        f"TensorOptions(dtype={dtype}, device={'cpu' if index == HOST else f'cuda:{index}'}, "
+        f"TensorOptions(dtype={dtype}, device={device_at(index)}, "
         "layout=Strided, requires_grad=false (default), pinned_memory=false (default), "
         "memory_format=(nullopt))"
     )
@@ -162,21 +190,21 @@ def _type(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A dtype keeps the device. A legacy type sets the device's type, and keeps the index if that
     is unchanged."""
     tensor = args[0]
-    options = {**dict(zip(("dtype", "non_blocking"), args[1:], strict=False)), **kwargs}
+    options = by_name(("dtype", "non_blocking"), args[1:], kwargs)
     kind = options.get("dtype")
     if kind is None:
         return legacy_type_name(tensor, placement_of(tensor).index != HOST)
     if kind is torch.Tensor or kind == "torch.Tensor":
         on_gpu, dtype = current().default_on_gpu, torch.get_default_dtype()
     elif real := _real_type(kind):
-        on_gpu, dtype = real.is_cuda, real.dtype
+        on_gpu, dtype = _on_gpu(real), real.dtype
     else:
         return run(func, args, kwargs)
-    device = tensor.device if tensor.is_cuda and on_gpu else as_device("cuda" if on_gpu else "cpu")
+    device = tensor.device if is_gpu(tensor.device) and on_gpu else as_device(_type_name(on_gpu))
     return move(tensor, device, dtype=dtype, non_blocking=options.get("non_blocking", False))
 
 
 def _set_default_tensor_type(original: Any, kind: Any) -> None:
     real = _real_type(kind)
     original(_on_cpu(real) if real else kind)
-    current().default_on_gpu = bool(real and real.is_cuda)
+    current().default_on_gpu = bool(real and _on_gpu(real))

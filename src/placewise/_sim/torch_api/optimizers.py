@@ -5,14 +5,13 @@ from typing import Any
 import torch
 
 from placewise._sim.core.call import Refusal, operands_of
-from placewise._sim.core.machine import HOST
-from placewise._sim.core.placement import device_at, placement_of
+from placewise._sim.core.placement import HOST, device_at, placement_of
 from placewise._sim.core.refusal import refuse
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C, unseen
-from placewise._sim.patches import Patches
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     patches.wrap(C, "_group_tensors_by_device_and_dtype", _group)
 
 

@@ -10,19 +10,19 @@ import torch
 
 from placewise._sim.core.events import Copy
 from placewise._sim.core.frames import user_site
-from placewise._sim.core.machine import HOST, current, state
-from placewise._sim.core.placement import How, Placement, place_storage, real_device
-from placewise._sim.patches import Patches, wrapping
+from placewise._sim.core.machine import current, state
+from placewise._sim.core.placement import HOST, How, Placement, place_storage, real_device
+from placewise._sim.core.stand_ins import TorchPatches, wrapping
 
 
-class _Disguise(threading.local):
-    off = False
+class _Tags(threading.local):
+    ignored = False
 
 
-_disguise = _Disguise()
+_tags = _Tags()
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     storage = torch.UntypedStorage
     patches.set(storage, "_placewise", None)
     patches.set(storage, "device", property(_device))
@@ -37,26 +37,21 @@ def install(patches: Patches) -> None:
 
 def index_of(storage: Any) -> int:
     tag = getattr(storage, "_untyped_storage", storage)._placewise
-    return HOST if tag is None or _disguise.off else int(tag.index)
+    return HOST if tag is None or _tags.ignored else int(tag.index)
 
 
 @contextmanager
 def as_host_memory() -> Iterator[None]:
     """Let this thread see storages as the CPU memory that they are."""
     try:
-        _disguise.off = True
+        _tags.ignored = True
         yield
     finally:
-        _disguise.off = False
+        _tags.ignored = False
 
 
 def _device(storage: Any) -> Any:
     return real_device(storage) if index_of(storage) == HOST else storage._placewise.device
-
-
-def _announce(size: int, index: int) -> None:
-    for watcher in current().watchers:
-        watcher.allocating(size, index)
 
 
 def _new(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +60,7 @@ def _new(original: Any, cls: type, *args: Any, **kwargs: Any) -> Any:
     if index == HOST:
         return original(cls, *args, **kwargs)
     if args and isinstance(args[0], int):
-        _announce(args[0], index)
+        current().watchers.allocating(args[0], index)
     storage = original(cls, *args, **{**kwargs, "device": "cpu"})
     state.operations += 1
     place_storage(storage, Placement(index, How.MADE, user_site()))
@@ -80,7 +75,7 @@ def _share(way: str, original: Any, storage: Any, *args: Any) -> Any:
 
 def _resize(original: Any, storage: Any, size: int) -> Any:
     if index_of(storage) != HOST:
-        _announce(size, index_of(storage))
+        current().watchers.allocating(size, index_of(storage))
     result = original(storage, size)
     if storage._placewise is not None:
         place_storage(storage, storage._placewise)
@@ -89,8 +84,7 @@ def _resize(original: Any, storage: Any, size: int) -> Any:
 
 def _copy(original: Any, storage: Any, source: Any, non_blocking: bool | None = False) -> Any:
     result = original(storage, source, bool(non_blocking))
-    for watcher in current().watchers:
-        if index_of(source) != index_of(storage):
-            ends = index_of(source), index_of(storage)
-            watcher.copied(Copy(storage.nbytes(), *ends, bool(non_blocking), storage))
+    if index_of(source) != index_of(storage):
+        ends = index_of(source), index_of(storage)
+        current().watchers.copied(Copy(storage.nbytes(), *ends, bool(non_blocking), storage))
     return result

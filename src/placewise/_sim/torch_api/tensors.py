@@ -6,22 +6,22 @@ import torch
 
 from placewise._sim.core.call import Operand, Refusal, operands_of
 from placewise._sim.core.frames import user_site
-from placewise._sim.core.machine import HOST, as_device, current
+from placewise._sim.core.machine import as_device, current
 from placewise._sim.core.placement import (
+    HOST,
     How,
     Placement,
-    device_at,
     home_of,
     placement_of,
     settle,
+    simulated,
     surroundings,
     tag_of,
 )
-from placewise._sim.core.refusal import lent, refuse
+from placewise._sim.core.refusal import refuse, remember_source
+from placewise._sim.core.stand_ins import Handlers, TorchPatches, wrapping
 from placewise._sim.core.torch_private import C, faking, unseen
 from placewise._sim.dispatch.calls import run
-from placewise._sim.dispatch.plans import handles
-from placewise._sim.patches import Patches, wrapping
 
 _real_device = C.TensorBase.device.__get__
 # `_make_wrapper_subclass` takes this many arguments before `device`, and these from there on.
@@ -31,23 +31,30 @@ _WRAPPER_PARAMETERS = (
     *("dispatch_device", "dispatch_layout", "_extra_dispatch_keys", "storage_size"),
 )
 
+handles = Handlers()
 
-def install(patches: Patches) -> None:
+
+def install(patches: TorchPatches) -> None:
+    patches.handle(handles)
     # Properties of the class, since C++ calls back into Python with the function mode popped.
     patches.set(torch.Tensor, "device", property(_device))
-    patches.set(torch.Tensor, "is_cuda", property(lambda tensor: _device(tensor).type == "cuda"))
-    patches.set(torch.Tensor, "is_cpu", property(lambda tensor: _device(tensor).type == "cpu"))
+    for kind in ("cpu", simulated.device_type):
+        patches.set(torch.Tensor, f"is_{kind}", _is_on(kind))
     patches.wrap(torch.Tensor, "set_", _set)
     make_wrapper = wrapping(C.TensorBase._make_wrapper_subclass, _make_wrapper)
     patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper))
+
+
+def _is_on(kind: str) -> property:
+    return property(lambda tensor: _device(tensor).type == kind)
 
 
 def _device(tensor: torch.Tensor) -> torch.device:
     with unseen():
         tag = tag_of(tensor) or (surroundings.guess and placement_of(tensor))
         if tag is None or tag.index == HOST:
-            return lent(_real_device(tensor), tag)
-    return device_at(tag.index)
+            return remember_source(_real_device(tensor), tag)
+    return tag.device
 
 
 @handles("get_device")
@@ -135,14 +142,14 @@ def _set(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torc
 
 
 def _make_wrapper(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A wrapper subclass made for `cuda` gets CUDA's dispatch key, which a CPU cannot serve."""
+    """A wrapper subclass made for a GPU gets its dispatch key, which a CPU cannot serve."""
     kwargs.update(zip(_WRAPPER_PARAMETERS, args[_WRAPPER_POSITIONALS:], strict=False))
     args = args[:_WRAPPER_POSITIONALS]
     device = kwargs.get("device")
     index = HOST if device is None or faking() else current().index_of(device)
     if index == HOST:
         return original(*args, **kwargs)
-    # Autograd aborts the process if `dispatch_device` lets the subclass tell it "cuda".
+    # Autograd aborts the process if `dispatch_device` lets the subclass name the GPU.
     wrapper = original(*args, **{**kwargs, "device": "cpu", "dispatch_device": False})
     with unseen():
         home_of(wrapper)._placewise = Placement(index, How.MADE, user_site())

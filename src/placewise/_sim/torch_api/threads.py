@@ -5,11 +5,11 @@ from concurrent.futures import thread as pool
 from typing import Any
 
 from placewise._sim.core.machine import state
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.dispatch import mode_stack
-from placewise._sim.patches import Patches
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     patches.wrap(threading.Thread, "_bootstrap_inner", _simulated)
     # A thread that is older than the simulation joins when it is handed work, or wakes from a
     # wait on an event or a queue.

@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
-from placewise._sim.core.call import Refusal, operands_of
+from placewise._sim.core.call import Refusal, by_name, operands_of
 from placewise._sim.core.events import Copy
 from placewise._sim.core.frames import direct_site, user_site
-from placewise._sim.core.machine import HOST, as_device, current, state
+from placewise._sim.core.machine import as_device, current, state
 from placewise._sim.core.placement import (
+    HOST,
     PLAIN_TYPES,
     How,
     Placement,
@@ -18,15 +19,21 @@ from placewise._sim.core.placement import (
     placement_of,
     settle,
 )
-from placewise._sim.core.refusal import lender_of, refuse
+from placewise._sim.core.refusal import refuse, source_of
+from placewise._sim.core.stand_ins import Handlers, TorchPatches
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.core.type_names import legacy_type_name
 from placewise._sim.dispatch.calls import require_present, run, run_on
 from placewise._sim.dispatch.dispatch_mode import exactly, suspended
-from placewise._sim.dispatch.plans import handles
 
 _to = C.TensorBase.to
 _DEVICE_TYPES = (torch.device, str, numbers.Integral)
+
+handles = Handlers()
+
+
+def install(patches: TorchPatches) -> None:
+    patches.handle(handles)
 
 
 def move(tensor: torch.Tensor, device: torch.device, **options: Any) -> Any:
@@ -39,13 +46,13 @@ def move(tensor: torch.Tensor, device: torch.device, **options: Any) -> Any:
         return run(_to, (tensor, "cpu"), options) if options else tensor
 
     how = How.MOVED_TO_CURRENT if index != HOST and device.index is None else How.MOVED
-    target = Placement(index, how, user_site(), lender_of(device))
+    target = Placement(index, how, user_site(), source_of(device))
     state.operations += 1
-    for watcher in current().watchers:
-        watcher.calling("to", [tensor])
+    if watchers := current().watchers:
+        watchers.calling("to", [tensor])
         if index != HOST and _is_plain(tensor):
             size = tensor.numel() * getattr(options.get("dtype"), "itemsize", tensor.itemsize)
-            watcher.allocating(size, index)
+            watchers.allocating(size, index)
     result = _copy(tensor, target, options)
     home_of(tensor)._placewise_copied = direct_site(), index
     non_blocking = bool(options.get("non_blocking"))
@@ -86,11 +93,11 @@ def _copy_back(gradients: tuple[Any, ...], index: int, target: Placement) -> Any
 
 
 def report_copy(result: torch.Tensor, source: int, target: int, non_blocking: bool = False) -> None:
-    for watcher in current().watchers:
+    if watchers := current().watchers:
         home = home_of(result)
         dense = result.layout == torch.strided and not result.is_nested
         size = result.nbytes if dense else home.nbytes()
-        watcher.copied(Copy(size, source, target, non_blocking, home))
+        watchers.copied(Copy(size, source, target, non_blocking, home))
 
 
 @handles("to")
@@ -107,18 +114,9 @@ def _handle_to(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return run(func, args, kwargs)
     if len(rest) > 3 or "device" in options:
         return func(tensor, "cpu", *rest, **options)  # for torch's own complaint
-    options.update(zip(("dtype", "non_blocking", "copy"), rest, strict=False))
-    return move(tensor, as_device(first), **options)
-
-
-@handles("cuda")
-def _cuda(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    options = {**dict(zip(("device", "non_blocking"), args[1:], strict=False)), **kwargs}
-    named = options.pop("device", None)
-    device = as_device("cuda" if named is None else named)
-    if device.type != "cuda":
-        raise RuntimeError("Invalid device, must be cuda device")
-    return move(args[0], device, **options)
+    return move(
+        tensor, as_device(first), **by_name(("dtype", "non_blocking", "copy"), rest, options)
+    )
 
 
 @handles("cpu")

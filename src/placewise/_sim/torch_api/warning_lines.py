@@ -4,10 +4,10 @@ import warnings
 from typing import Any
 
 from placewise._sim.core.frames import is_ours, outside_frame
-from placewise._sim.patches import Patches
+from placewise._sim.core.stand_ins import TorchPatches
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     patches.wrap(warnings, "_showwarnmsg", _show)
 
 

@@ -1,1 +1,33 @@
 """NVIDIA's GPUs."""
+
+from placewise._sim.core.stand_ins import TorchPatches
+
+from . import (
+    attention,
+    build,
+    computed,
+    driver,
+    fft,
+    fused_kernels,
+    memory,
+    nccl,
+    profiler,
+    rnn,
+    streams,
+    tensors,
+    unsupported,
+)
+from .backend import Cuda
+
+BACKEND = Cuda()
+
+_MODULES = (
+    unsupported,  # first, since the others replace what they do support
+    *(build, driver, streams, memory, tensors, profiler),
+    *(attention, computed, fft, fused_kernels, rnn, nccl),
+)
+
+
+def install(patches: TorchPatches) -> None:
+    for module in _MODULES:
+        module.install(patches)

@@ -6,6 +6,10 @@ It hands out addresses and keeps statistics, and knows nothing of tensors or thr
 from bisect import bisect_left, insort
 from typing import Any
 
+import torch
+
+from placewise._sim.report import wording
+
 _MIB = 1 << 20
 # From c10/core/AllocatorConfig.h.
 _MIN_BLOCK = 512
@@ -120,6 +124,14 @@ class Allocator:
     def allowed(self) -> int:
         return int(self.capacity * self.fraction)
 
+    @property
+    def allocated(self) -> int:
+        return self.total.allocated_bytes.current
+
+    @property
+    def reserved(self) -> int:
+        return self.total.reserved_bytes.current
+
     def allocate(self, request: int, stream: int = 0) -> Block | None:
         """A block for a positive number of bytes, or `None` if the GPU is out of memory."""
         size = rounded(request)
@@ -181,6 +193,21 @@ class Allocator:
                 stats.inactive_split.increase(1)
             elif merges == 2:
                 stats.inactive_split.decrease(1)
+
+    def out_of_memory(self, request: int, index: int) -> Exception:
+        """`DeviceCachingAllocator::malloc` in c10/cuda/CUDACachingAllocator.cpp."""
+        size, allocated, reserved = wording.size, self.allocated, self.reserved
+        limit = f"{size(self.allowed)} allowed; " if self.fraction < 1 else ""
+        return torch.OutOfMemoryError(
+            f"CUDA out of memory. Tried to allocate {size(segment_size(request))}. GPU {index} has "
+            f"a total capacity of {size(self.capacity)} of which {size(self.capacity - reserved)} "
+            f"is free. {limit}Of the allocated memory {size(allocated)} is allocated by PyTorch, "
+            f"and {size(reserved - allocated)} is reserved by PyTorch but unallocated. If reserved "
+            "but unallocated memory is large try setting "
+            "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True to avoid fragmentation.  See "
+            "documentation for Memory Management  (https://docs.pytorch.org/docs/stable/notes/"
+            "cuda.html#optimizing-memory-usage-with-pytorch-cuda-alloc-conf)"
+        )
 
     def empty_cache(self) -> None:
         """Give back the segments that hold nothing."""
@@ -248,10 +275,10 @@ class Allocator:
 
     def _make_room(self, request: int) -> bool:
         most_reserved = self.allowed - segment_size(request)
-        if self.total.reserved_bytes.current > most_reserved:
+        if self.reserved > most_reserved:
             self.retries += 1
             self.empty_cache()
-            if self.total.reserved_bytes.current > most_reserved:
+            if self.reserved > most_reserved:
                 self.failures += 1
                 return False
         return True

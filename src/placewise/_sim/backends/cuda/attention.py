@@ -7,15 +7,14 @@ from typing import Any
 
 import torch
 
-from placewise._sim.core.call import Refusal, operands_of
-from placewise._sim.core.machine import HOST, current
-from placewise._sim.core.placement import placement_of
+from placewise._sim.core.call import Refusal, by_name, operands_of
+from placewise._sim.core.machine import current
+from placewise._sim.core.placement import HOST, placement_of
 from placewise._sim.core.refusal import refuse
+from placewise._sim.core.stand_ins import Handlers, TorchPatches
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch import autocast
 from placewise._sim.dispatch.calls import run
-from placewise._sim.dispatch.plans import handles
-from placewise._sim.patches import Patches
 
 from .rules import attention as rules
 
@@ -29,8 +28,11 @@ _FUSED: dict[str, tuple[str, _Objection]] = {
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _switching = threading.RLock()
 
+handles = Handlers()
 
-def install(patches: Patches) -> None:
+
+def install(patches: TorchPatches) -> None:
+    patches.handle(handles)
     patches.provide(C, "_is_flash_attention_available", lambda: True)
     names = ("flash", "mem_efficient", "cudnn")
     for name, backend in zip(names, _FUSED, strict=True):
@@ -39,7 +41,7 @@ def install(patches: Patches) -> None:
 
 def described(args: tuple[Any, ...], kwargs: dict[str, Any]) -> rules.Attention | None:
     """The call, if it is well formed and on a GPU."""
-    given = {**dict(zip(_PARAMETERS, args, strict=False)), **kwargs}
+    given = by_name(_PARAMETERS, args, kwargs)
     inputs = [given.get(name) for name in _PARAMETERS[:3]]
     if not all(isinstance(t, torch.Tensor) and placement_of(t).index != HOST for t in inputs):
         return None
@@ -93,8 +95,7 @@ def _choice(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return int(getattr(C._SDPBackend, fused_backend(call) or "MATH"))
 
 
-@handles("scaled_dot_product_attention")
-def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     call = None if C._get_math_sdp_enabled() else described(args, kwargs)
     if call is None:
         return run(func, args, kwargs)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
-from placewise._sim.patches import Patches
 
 _CUDA = (12, 8)
 _CUDNN = (9, 10, 2)
@@ -13,7 +13,7 @@ _NCCL = (2, 27, 5)
 _ARCHITECTURES = "sm_70 sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     patches.set(torch.version, "cuda", torch.version.cuda or "{}.{}".format(*_CUDA))
     major, minor = map(int, str(torch.version.cuda).split(".")[:2])
     patches.set(C, "_has_cuda", True)
@@ -36,7 +36,7 @@ def install(patches: Patches) -> None:
     patches.provide(torch, "_cufft_clear_plan_cache", lambda index: None)
 
 
-def _keep(patches: Patches, name: str, initial: Any) -> None:
+def _keep(patches: TorchPatches, name: str, initial: Any) -> None:
     """A tuning knob of a CUDA library: it reads back as it was set, and changes nothing."""
     value = [initial]
     patches.provide(C, name.format("get"), lambda *_: value[0])

@@ -4,18 +4,20 @@ The public functions stay torch's own, so names imported before the simulation w
 """
 
 import itertools
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from placewise._sim.core.machine import current, not_simulated, unsupported, uuid_of
+from placewise._sim.core.frame_tricks import caller_names
+from placewise._sim.core.machine import current, not_simulated, unsupported
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
-from placewise._sim.patches import Patches
+from placewise._sim.dispatch.rng import GpuGenerator, default_generators
+from placewise._sim.options import Options
 
 _SHARED_MEMORY = {(7, 0): 96, (7, 5): 64, (8, 0): 164, (9, 0): 228}  # KiB per multiprocessor
 _RESIDENT_THREADS = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536}
@@ -57,7 +59,7 @@ class DeviceProperties:
         )
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     cuda: Any = torch.cuda
     patches.set(cuda, "_initialized", False)
     patches.set(cuda, "_cached_device_count", None)
@@ -103,11 +105,29 @@ def install(patches: Patches) -> None:
     for owner, functions in ((cuda, in_python), (C, in_cpp)):
         for name, function in functions.items():
             patches.provide(owner, name, function)
+    patches.set(cuda, "default_generators", _DefaultGenerators())
     patches.provide(cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
     for cached in (torch.get_device_module, cuda._check_bf16_tensor_supported):
         if hasattr(cached, "cache_clear"):
             cached.cache_clear()
             patches.on_undo(cached.cache_clear)
+
+
+def _uuid_of(physical: int) -> str:
+    return f"00000000-0000-4000-8000-{physical:012x}"
+
+
+def visible(options: Options) -> list[int]:
+    """The GPUs that `CUDA_VISIBLE_DEVICES` lists, up to the first that does not exist."""
+    listed: list[Any] = torch.cuda._parse_visible_devices()
+    physical = {_uuid_of(gpu): gpu for gpu in range(options.gpus)}
+    visible = []
+    for entry in listed:
+        gpu = physical.get(entry.removeprefix("GPU-")) if isinstance(entry, str) else entry
+        if gpu is None or gpu >= options.gpus:
+            break
+        visible.append(gpu)
+    return visible
 
 
 def _nothing(*_: Any) -> None:
@@ -124,7 +144,7 @@ def _select(index: int) -> int:
 
 def _lazy_init(original: Any) -> None:
     """C++ calls this just before it uses real CUDA, which means that a call escaped the mode."""
-    if "_lazy_init" not in sys._getframe(2).f_code.co_names:
+    if not caller_names("_lazy_init"):
         raise not_simulated(
             "this call, which went straight to CUDA",
             "It came from compiled code, or from a thread that is older than the simulation.",
@@ -133,10 +153,7 @@ def _lazy_init(original: Any) -> None:
 
 
 def _synchronize(index: int | None = None) -> None:
-    machine = current()
-    index = machine.checked(index)
-    for watcher in machine.watchers:
-        watcher.waited("synchronize", index, flagged=False)
+    current().watchers.waited("synchronize", current().checked(index), flagged=False)
 
 
 def _properties(index: int) -> DeviceProperties:
@@ -148,7 +165,7 @@ def _properties(index: int) -> DeviceProperties:
         *model.capability,
         total_memory=machine.options.memory,
         multi_processor_count=model.multiprocessors,
-        uuid=uuid_of(physical),
+        uuid=_uuid_of(physical),
         pci_bus_id=physical + 1,
         max_threads_per_multi_processor=_RESIDENT_THREADS.get(model.capability, 2048),
         shared_memory_per_multiprocessor=shared,
@@ -187,3 +204,16 @@ class _Markers(SimpleNamespace):
         self.rangePushA = self.rangePop = lambda *_: 0
         self.rangeStartA = self.deviceRangeStart = lambda *_: next(ranges)
         self.markA = self.rangeEnd = self.deviceRangeEnd = _nothing
+
+
+class _DefaultGenerators(Sequence[GpuGenerator]):
+    """Empty until CUDA starts, as on hardware."""
+
+    def _all(self) -> tuple[GpuGenerator, ...]:
+        return current().part(default_generators) if current().started else ()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._all()[index]
+
+    def __len__(self) -> int:
+        return len(self._all())

@@ -5,15 +5,20 @@ from typing import Any
 import torch
 
 from placewise._sim.core.call import Refusal, operands_of
-from placewise._sim.core.machine import HOST
-from placewise._sim.core.placement import placement_of
+from placewise._sim.core.placement import HOST, placement_of
 from placewise._sim.core.refusal import refuse
+from placewise._sim.core.stand_ins import Handlers, TorchPatches
 from placewise._sim.core.torch_private import C, undispatched
 from placewise._sim.dispatch.calls import run
-from placewise._sim.dispatch.plans import handles
 
 _KINDS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
 _NARROW = (torch.float16, torch.bfloat16, torch.complex32)
+
+handles = Handlers()
+
+
+def install(patches: TorchPatches) -> None:
+    patches.handle(handles)
 
 
 @handles(*(f"fft_{kind}{rank}" for kind in _KINDS for rank in ("", "2", "n")))

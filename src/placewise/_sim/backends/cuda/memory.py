@@ -8,10 +8,10 @@ import torch
 
 from placewise._sim.analysis.memory import Footprint
 from placewise._sim.analysis.transfers import Traffic
-from placewise._sim.core.lines import user_stacklevel
+from placewise._sim.core.frames import user_stacklevel
 from placewise._sim.core.machine import Machine, current, not_simulated, unsupported
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
-from placewise._sim.patches import Patches
 
 from .allocator import Allocator, Block, Stat
 
@@ -35,7 +35,7 @@ class _Notice:
         self.is_due = not machine.options.record
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     functions: dict[str, Any] = {
         "_cuda_memoryStats": _statistics,
         "_cuda_memorySnapshot": _snapshot,

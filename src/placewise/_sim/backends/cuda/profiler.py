@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from placewise._sim.patches import Patches
+from placewise._sim.core.stand_ins import TorchPatches
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     patches.wrap(torch.autograd.profiler.profile, "__init__", _on_cpu)
     patches.provide(torch.autograd.profiler.emit_nvtx, "__enter__", lambda ranges: ranges)
     patches.provide(torch.autograd.profiler.emit_nvtx, "__exit__", lambda *_: False)

@@ -4,17 +4,25 @@ import functools
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from placewise._sim.core.call import Refusal
 from placewise._sim.core.frames import user_site
-from placewise._sim.core.machine import HOST, state
-from placewise._sim.core.placement import How, Placement, place, placement_of, settle, tensors_in
+from placewise._sim.core.machine import state
+from placewise._sim.core.placement import (
+    HOST,
+    How,
+    Placement,
+    place,
+    placement_of,
+    settle,
+    tensors_in,
+)
 from placewise._sim.core.refusal import refuse
+from placewise._sim.core.stand_ins import Handlers, TorchPatches
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch import autocast
 from placewise._sim.dispatch.calls import run
-from placewise._sim.dispatch.plans import handles
-from placewise._sim.patches import Patches
 
 from .rules.functions import RECURRENT
 
@@ -26,8 +34,11 @@ _DOUBLE_BACKWARD = (
     "example: \nwith torch.backends.cudnn.flags(enabled=False):\n    output = model(inputs)"
 )
 
+handles = Handlers()
 
-def install(patches: Patches) -> None:
+
+def install(patches: TorchPatches) -> None:
+    patches.handle(handles)
     # Gathering the weights into one buffer serves only speed.
     patches.provide(torch, "_use_cudnn_rnn_flatten_weight", lambda: False)
 
@@ -48,10 +59,6 @@ def _recurrent(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     dtype = torch.get_autocast_dtype("cuda") if autocast.is_on() else None
 
     def prepared(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [prepared(item) for item in value]
-        if not isinstance(value, torch.Tensor):
-            return value
         placement = placement_of(value)
         # The whole layer is one operator, cast as one (ATen/cudnn/AutocastRNN.cpp).
         value = autocast.cast(value, dtype) if dtype else value
@@ -61,7 +68,7 @@ def _recurrent(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             value.grad_fn.register_prehook(functools.partial(_check_backward, training))
         return value
 
-    return _in_float32(func, tuple(map(prepared, args)))
+    return _in_float32(func, tree_map_only(torch.Tensor, prepared, args))
 
 
 def _uses_cudnn(signal: torch.Tensor) -> bool:
@@ -79,12 +86,11 @@ def _in_float32(func: Any, args: tuple[Any, ...]) -> Any:
         return _converted(results, dtypes.pop())
 
 
-def _converted(value: Any, dtype: torch.dtype) -> Any:
-    if isinstance(value, list | tuple):
-        return type(value)(_converted(item, dtype) for item in value)
-    if isinstance(value, torch.Tensor) and value.is_floating_point():
-        return run(C.TensorBase.to, (value, dtype), {})
-    return value
+def _converted(values: Any, dtype: torch.dtype) -> Any:
+    def convert(tensor: torch.Tensor) -> Any:
+        return run(C.TensorBase.to, (tensor, dtype), {}) if tensor.is_floating_point() else tensor
+
+    return tree_map_only(torch.Tensor, convert, values)
 
 
 def _check_backward(training: bool, gradients: tuple[Any, ...]) -> Any:

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import torch
 
-from placewise._sim.core.machine import HOST, Machine, as_device, current, not_simulated
-from placewise._sim.core.placement import device_at
+from placewise._sim.core.machine import Machine, as_device, current, not_simulated
+from placewise._sim.core.placement import HOST, device_at
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
-from placewise._sim.patches import Patches
 from placewise._sim.torch_api.class_proxy import class_stand_in
 
 _AnyStream: Any = torch.Stream
@@ -19,15 +19,9 @@ _CUDA = 1  # c10::DeviceType
 _identifiers = itertools.count(1)
 
 
-class _CurrentStreams(threading.local):
+class _Entered(threading.local):
     def __init__(self, machine: Machine) -> None:
-        self.by_gpu: dict[int, int] = {}
         self.entered: list[tuple[int, Stream]] = []
-
-
-def _waited(what: str, index: int, flagged: bool) -> None:
-    for watcher in current().watchers:
-        watcher.waited(what, index, flagged)
 
 
 class Stream(_AnyStream):  # type: ignore[misc]
@@ -63,7 +57,7 @@ class Stream(_AnyStream):  # type: ignore[misc]
         return False
 
     def synchronize(self) -> None:
-        _waited("Stream.synchronize", self.device_index, flagged=True)
+        current().watchers.waited("Stream.synchronize", self.device_index, flagged=True)
 
     def wait_event(self, event: Any) -> None:
         pass
@@ -79,12 +73,12 @@ class Stream(_AnyStream):  # type: ignore[misc]
     def __enter__(self) -> Self:
         machine = current()
         before = machine.selected(), _current_stream(self.device_index)
-        machine.part(_CurrentStreams).entered.append(before)
+        machine.part(_Entered).entered.append(before)
         _set_stream(self.stream_id, self.device_index)
         return self
 
     def __exit__(self, *_: object) -> None:
-        index, stream = current().part(_CurrentStreams).entered.pop()
+        index, stream = current().part(_Entered).entered.pop()
         _set_stream(stream.stream_id, stream.device_index)
         current().select(index)
 
@@ -127,12 +121,12 @@ class Event(_AnyEvent):  # type: ignore[misc]
     def query(self) -> bool:
         """A program that has been told "done" may read its results, as after a wait."""
         if self._index != HOST:
-            _waited("Event.query", self._index, flagged=False)
+            current().watchers.waited("Event.query", self._index, flagged=False)
         return True
 
     def synchronize(self) -> None:
         if self._index != HOST:
-            _waited("Event.synchronize", self._index, flagged=False)
+            current().watchers.waited("Event.synchronize", self._index, flagged=False)
 
     def elapsed_time(self, end_event: "Event") -> float:
         if not (self._timed and end_event._timed):
@@ -148,13 +142,9 @@ class Event(_AnyEvent):  # type: ignore[misc]
         return f"<torch.cuda.Event {hex(self.cuda_event) if self.cuda_event else 'uninitialized'}>"
 
 
-def current_stream_id(machine: Machine, index: int) -> int:
-    return machine.part(_CurrentStreams).by_gpu.get(index, 0)
-
-
 def _current_id(index: int | None) -> tuple[int, int, int]:
     index = current().checked(index)
-    return current_stream_id(current(), index), index, _CUDA
+    return current().stream(index), index, _CUDA
 
 
 def _current_stream(index: int | None) -> Stream:
@@ -164,7 +154,7 @@ def _current_stream(index: int | None) -> Stream:
 
 def _set_stream(stream_id: int, device_index: int, device_type: int = _CUDA) -> None:
     current().select(device_index)
-    current().part(_CurrentStreams).by_gpu[device_index] = stream_id
+    current().select_stream(device_index, stream_id)
 
 
 def _is_gpu(device: Any) -> bool:
@@ -205,7 +195,7 @@ def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
     return _CONSTRUCTORS[real](*args, **kwargs)
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     for real in _CONSTRUCTORS:
         patches.set(real, "__new__", staticmethod(_new))
     for name, stand_in in _STAND_INS.items():

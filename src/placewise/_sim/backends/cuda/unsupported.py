@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from placewise._sim.core.machine import unsupported
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
-from placewise._sim.patches import Patches
 from placewise._sim.torch_api.class_proxy import class_stand_in
 
 # By what they need. A name that this torch lacks is passed over.
@@ -42,7 +42,7 @@ _DRIVER = """
 _OPT_OUTS = {"USE_HUB_KERNELS": "0"}
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     for feature, names in _PUBLIC.items():
         for path in names.split():
             _refuse_public(patches, path, feature)
@@ -60,7 +60,7 @@ def install(patches: Patches) -> None:
             patches.item(os.environ, variable, value)
 
 
-def _refuse_public(patches: Patches, path: str, feature: str) -> None:
+def _refuse_public(patches: TorchPatches, path: str, feature: str) -> None:
     *modules, name = path.split(".")
     owner: Any = torch
     for module in modules:

@@ -8,16 +8,15 @@ from typing import Any
 
 import torch
 
-from placewise._sim.core.call import Call, operand_of, registry
+from placewise._sim.core.call import Call, operand_of
 from placewise._sim.core.events import Copy
-from placewise._sim.core.machine import HOST
-from placewise._sim.core.placement import tag_of
+from placewise._sim.core.placement import HOST, tag_of
+from placewise._sim.core.registry import Registry
 
 # A rule yields the operator's copies, and the reason for each wait that is no copy.
 Events = Iterator[Copy | str]
 
-RULES: dict[str, Callable[[Call], Events]] = {}
-_rule = registry(RULES)
+RULES = _rule = Registry[Callable[[Call], Events]]()
 
 _MASKS = (torch.bool, torch.uint8)
 

@@ -1,23 +1,22 @@
 """Several GPUs at work together: in one process, and in a process for each rank.
 
 A call to NCCL passes through these modules in turn: `groups` (torch's `ProcessGroup`),
-`operators` (the dispatcher), `collectives` (who sends what to whom), `communicator` (in which
-order) and `wire` (over gloo). `rules` holds what NCCL refuses.
+`dispatch` (the dispatcher), `collectives` (who sends what to whom), `communicator` (in which
+order) and `transport` (over gloo). `rules` holds what NCCL refuses.
 """
 
 import torch.distributed
 
-from placewise._sim.patches import Patches
+from placewise._sim.core.stand_ins import TorchPatches
 
 from . import comm, sync_batch_norm
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     sync_batch_norm.install(patches)
     comm.install(patches)
     if torch.distributed.is_available() and torch.distributed.is_gloo_available():
-        # Importing `sharded_attention` is all that it needs.
-        from . import ddp, dtensor, groups, process_group, sharded_attention  # noqa: F401
+        from . import ddp, dispatch, dtensor, groups, process_group
 
-        for module in (process_group, groups, ddp, dtensor):
+        for module in (dispatch, process_group, groups, ddp, dtensor):
             module.install(patches)

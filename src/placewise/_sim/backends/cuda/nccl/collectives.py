@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from placewise._sim.core.call import registry
+from placewise._sim.core.registry import Registry
 
 from . import rules
 from .rules import require
@@ -27,8 +27,8 @@ class Member(NamedTuple):
 
 
 _Plan = Callable[..., list[Step]]
-OPERATORS: dict[str, _Plan] = {}
-operator: Callable[[str], Callable[[_Plan], _Plan]] = registry(OPERATORS)
+OPERATORS = Registry[_Plan]()
+operator: Callable[[str], Callable[[_Plan], _Plan]] = OPERATORS
 
 
 @operator("allreduce_")

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import _functions
 
-from placewise._sim.core.call import Refusal, operands_of, registry
+from placewise._sim.core.call import Refusal, operands_of
 from placewise._sim.core.refusal import refuse
+from placewise._sim.core.registry import Registry
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C, unseen
-from placewise._sim.patches import Patches
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {}
-_function = registry(_FUNCTIONS)
+_FUNCTIONS = _function = Registry[Callable[..., Any]]()
 _REDUCTIONS = (torch.add, torch.mul, torch.maximum, torch.minimum)  # by `ncclRedOp_t`
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     for name, function in _FUNCTIONS.items():
         patches.provide(C, name, function)
     # torch sizes this cache of streams once, and simulations differ in their number of GPUs.

@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from placewise._sim.core.lines import user_stacklevel
+from placewise._sim.core.frames import user_stacklevel
 from placewise._sim.core.placement import first_gpu, guessing, placement_of
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import unseen
-from placewise._sim.patches import Patches
 
 from . import dispatch
 from .work import Work
@@ -23,7 +23,7 @@ _HOOKED = "placewise.ddp"
 _reduced: weakref.WeakKeyDictionary[Any, list[torch.Tensor]] = weakref.WeakKeyDictionary()
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     patches.wrap(dist, "_verify_params_across_processes", _verify_parameters)
     patches.wrap(dist, "_broadcast_coalesced", _broadcast_coalesced)
     patches.wrap(dist.Reducer, "_set_forward_pass_work_handle", _set_forward_work)

@@ -15,12 +15,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from placewise._sim.core.call import Operand, operands_of
+from placewise._sim.core.call import Operand, by_name, operands_of
 from placewise._sim.core.placement import How, device_at, placement_of, tensors_in
+from placewise._sim.core.stand_ins import Handlers, TorchPatches, wrapping
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch.calls import run
-from placewise._sim.dispatch.plans import handles
-from placewise._sim.patches import Patches, wrapping
 
 from . import rules
 from .collectives import OPERATORS, Member
@@ -34,6 +33,12 @@ _BELOW = C._dispatch_keyset_full_after(C.DispatchKey.BackendSelect)
 
 # A group holds only the C++ part of its back end. This keeps the rest for as long as the group.
 nccl_of: weakref.WeakKeyDictionary[Any, ProcessGroupNCCL] = weakref.WeakKeyDictionary()
+
+handles = Handlers()
+
+
+def install(patches: TorchPatches) -> None:
+    patches.handle(handles)
 
 
 @dataclass
@@ -86,7 +91,7 @@ def _on_a_clone(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 def _one_by_one(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The original asks for the back end of its tensors' real device. None of our calls blocks."""
     names = ("op_list", "peer_list", "tag_list", "tensors", "group_name")
-    *columns, group = map({**dict(zip(names, args, strict=False)), **kwargs}.get, names)
+    *columns, group = map(by_name(names, args, kwargs).get, names)
     if C._distributed_c10d._resolve_process_group(group) not in nccl_of:
         return run(func, args, kwargs)
     return [
@@ -95,7 +100,7 @@ def _one_by_one(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     ]
 
 
-def register(patches: Patches) -> None:
+def register(patches: TorchPatches) -> None:
     library = torch.library.Library("c10d", "IMPL")
     patches.on_undo(library._destroy)
     for name in OPERATORS:

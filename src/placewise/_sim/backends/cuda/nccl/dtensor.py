@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch.rng import GpuGenerator
-from placewise._sim.patches import Patches
 
 _SEED_BYTES, _PHILOX_BYTES = 8, 16
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     patches.on_import("torch.distributed.tensor", lambda: _install(patches))
 
 
-def _install(patches: Patches) -> None:
+def _install(patches: TorchPatches) -> None:
     from torch.distributed.tensor import _dispatch, _op_schema, _random
 
     patches.wrap(_op_schema, "_rebuild_tensor_from_dtensor_meta", _fake_on_cpu)

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from placewise._sim.core.placement import device_at, placement_of, tensors_in
+from placewise._sim.core.stand_ins import TorchPatches, wrapping
 from placewise._sim.core.torch_private import C, unseen
-from placewise._sim.patches import Patches, wrapping
 
 from . import dispatch
 from .dispatch import PythonCall, nccl_of
@@ -43,7 +43,7 @@ class _OwnMethod:
         return (self._stand_in if type(group) is _Group else self._original).__get__(group, kind)
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     take_over = functools.cache(lambda: _take_over(patches))
 
     def register_backend(original: Any, group: Any, *args: Any, **kwargs: Any) -> None:
@@ -58,7 +58,7 @@ def install(patches: Patches) -> None:
         take_over()
 
 
-def _take_over(patches: Patches) -> None:
+def _take_over(patches: TorchPatches) -> None:
     """Left until there is a group, since most simulations have none."""
     dispatch.register(patches)
     for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from placewise._sim.core.machine import current, not_simulated, unsupported
+from placewise._sim.core.stand_ins import TorchPatches, wrapping
 from placewise._sim.core.torch_private import C
-from placewise._sim.patches import Patches, wrapping
 
 from .communicator import Communicator, Operation
 from .steps import Step
@@ -146,7 +146,7 @@ def _on_loopback(timeout: timedelta) -> Any:
     return options
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     patches.set(distributed_c10d, "_NCCL_AVAILABLE", True)
     for module in (distributed_c10d, dist.constants):
         patches.set(module, "default_pg_nccl_timeout", _TIMEOUT)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed import DistBackendError
 
 from placewise._sim.core.call import Operand, Refusal, operands_of
-from placewise._sim.core.lines import user_stacklevel
+from placewise._sim.core.frames import user_stacklevel
 from placewise._sim.core.refusal import refuse
 
 from .steps import Reduction

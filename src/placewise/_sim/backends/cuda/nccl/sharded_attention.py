@@ -5,23 +5,21 @@ from typing import Any
 
 import torch
 
+from placewise._sim.core.call import by_name
 from placewise._sim.core.machine import not_simulated
 from placewise._sim.dispatch import mode_stack
-from placewise._sim.dispatch.plans import handler_for, handles
 
-_NAME = "scaled_dot_product_attention"
 _TENSORS = ("query", "key", "value", "attn_mask")
-_on_plain_tensors = handler_for(_NAME)  # `runtime.attention`, which is imported by now
 
 
-@handles(_NAME)
-def _attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """`None`, unless the inputs are DTensors on a GPU."""
     tensor = sys.modules.get("torch.distributed.tensor")
-    given = {**dict(zip((*_TENSORS, "dropout_p", "is_causal"), args, strict=False)), **kwargs}
+    given = by_name((*_TENSORS, "dropout_p", "is_causal"), args, kwargs)
     operands = {name: given[name] for name in _TENSORS if given.get(name) is not None}
     sharded = [isinstance(value, getattr(tensor, "DTensor", ())) for value in operands.values()]
     if len(sharded) < 3 or not all(sharded) or not operands["query"].is_cuda:
-        return _on_plain_tensors(func, args, kwargs)
+        return None
     with mode_stack.seen():
         return _by_shards(func, operands, given)
 

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from placewise._sim.core.call import operands_of, registry
+from placewise._sim.core.call import operands_of
 from placewise._sim.core.placement import tensors_in
+from placewise._sim.core.registry import Registry
+from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import unseen
-from placewise._sim.patches import Patches
 
-_KERNELS: dict[str, Callable[..., Any]] = {}
-_kernel = registry(_KERNELS)
+_KERNELS = _kernel = Registry[Callable[..., Any]]()
 
 
-def install(patches: Patches) -> None:
+def install(patches: TorchPatches) -> None:
     library = torch.library.Library("aten", "IMPL")
     patches.on_undo(library._destroy)
     for name in _KERNELS:

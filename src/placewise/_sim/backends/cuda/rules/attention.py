@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .kernels import HALVES
+from placewise._sim.core.dtypes import HALVES
 
 
 class Attention(NamedTuple):

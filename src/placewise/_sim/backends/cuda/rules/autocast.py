@@ -1,5 +1,8 @@
 """CUDA's autocast policies, by aten overload: the `AT_FORALL_*` lists of ATen/autocast_mode.h."""
 
+from placewise._sim.core.backend import Cast
+from placewise._sim.core.call import Refusal
+
 LOWER_PRECISION = """
     _convolution.deprecated _convolution conv1d conv2d conv3d conv_tbc conv_transpose1d
     conv_transpose2d.input conv_transpose3d.input convolution prelu addmm addmv addr matmul einsum
@@ -31,8 +34,14 @@ WIDEST = """
     addcdiv addcmul atan2 bilinear cross dot vdot grid_sampler index_put tensordot scatter_add
 """.split()
 
-BANNED = "binary_cross_entropy"
-BAN = (
+CASTS = {
+    Cast.LOWER_PRECISION: LOWER_PRECISION,
+    Cast.FLOAT32: FLOAT32,
+    Cast.FLOAT32_RESULT: FLOAT32_RESULT,
+    Cast.WIDEST: WIDEST,
+}
+
+_BAN = (
     "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"
     "Many models use a sigmoid layer right before the binary cross entropy layer.\n"
     "In this case, combine the two layers using "
@@ -40,3 +49,7 @@ BAN = (
     "or torch.nn.BCEWithLogitsLoss.  binary_cross_entropy_with_logits and BCEWithLogits are\n"
     "safe to autocast."
 )
+
+
+_FIX = "give the logits to binary_cross_entropy_with_logits"
+BANS = {"binary_cross_entropy": Refusal(_BAN, fix=_FIX, misplaced=False)}

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from placewise._sim.core.call import Operand, Refusal, operand_of, operands_of, registry
+from placewise._sim.core.call import Operand, Refusal, operand_of, operands_of
+from placewise._sim.core.registry import Registry
 from placewise._sim.core.type_names import legacy_type_name, scalar_type_name
 
 from .same_device import same_device
 
-RULES: dict[str, Callable[..., Refusal | None]] = {}
-_rule = registry(RULES)
+RULES = _rule = Registry[Callable[..., Refusal | None]]()
 
 RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 # These move or read their other tensors themselves, which their CPU kernels would not show. Their
@@ -39,6 +39,8 @@ def _on_gpu(name: str, value: Any) -> Operand | None:
 @_rule(*RECURRENT)
 def _recurrent(input: Any, *rest: Any, **_: Any) -> Refusal | None:
     """`check_attributes` in RNN.h."""
+    if len(rest) < 3:  # They were given by keyword.
+        return None
     packed = isinstance(rest[2], Sequence)  # (batch_sizes, hx, params) or (hx, params, has_biases)
     if packed and (sizes := _on_gpu("batch_sizes", rest[0])):
         message = f"batch_sizes tensor should be on CPU, but got {sizes.device}"

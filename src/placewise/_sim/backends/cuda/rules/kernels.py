@@ -4,16 +4,18 @@ The dtypes follow OpInfo in torch/testing/_internal/common_methods_invocations.p
 are those in the CUDA build's binary.
 """
 
+import warnings
 from collections.abc import Callable
 
 import torch
 
 from placewise._sim.core.call import Call, Refusal
+from placewise._sim.core.dtypes import HALVES, INTEGERS
 from placewise._sim.core.type_names import scalar_type_name
+from placewise._sim.dispatch.cpu_kernels import PRODUCTS
 
-INTEGERS = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
-HALVES = frozenset({torch.float16, torch.bfloat16})
-QUANTIZED = frozenset({torch.qint8, torch.quint8, torch.qint32})
+from .table import row_of
+
 _BOOL = frozenset({torch.bool})
 
 # By aten operator: the kernel's name in CUDA's message, and the dtypes that only the CPU has.
@@ -42,12 +44,6 @@ _CPU_ONLY_DTYPES: dict[str, tuple[str, frozenset[torch.dtype]]] = {
     "scatter_reduce": ("cuda_scatter_gather_base_kernel_func", _BOOL),
 }
 
-# The torch functions that may reach matrix products and convolutions.
-PRODUCTS = """
-    mm addmm addbmm bmm baddbmm mv addmv dot vdot matmul __matmul__ linalg_matmul linear bilinear
-    einsum inner tensordot linalg_multi_dot chain_matmul matrix_power linalg_matrix_power
-    convolution _convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
-""".split()
 # By torch function, the dtypes with which it may reach one of the operators above.
 SUSPECT_DTYPES: dict[str, frozenset[torch.dtype]] = {
     **{name: dtypes for name, (_, dtypes) in _CPU_ONLY_DTYPES.items()},
@@ -93,8 +89,9 @@ _QUANTIZED_ON_CUDA = frozenset(
 def missing_kernel(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
     signature = call.signature
     if signature.namespace == "aten":
-        absent = signature.kind == "cpu" and not signature.name.startswith(_PICKED_FOR_CPU)
-        absent = absent or (signature.quantized_cpu and tensors[0].is_quantized)
+        row = row_of(signature)
+        absent = row.kind == "cpu" and not signature.name.startswith(_PICKED_FOR_CPU)
+        absent = absent or (bool(row.quantized_cpu) and tensors[0].is_quantized)
     else:
         # The kernels that CUDA has there want quantized tensors, except for embeddings.
         served = any(t.is_quantized for t in tensors) or signature.name.startswith("embedding")
@@ -181,7 +178,29 @@ MAYBE_NONDETERMINISTIC = frozenset(
 )
 
 
-def nondeterministic_kernel(call: Call) -> str:
+def _nondeterministic_kernel(call: Call) -> str:
     """The kernel's name if `use_deterministic_algorithms` objects to this call, or else ""."""
     name, objects = _NONDETERMINISTIC.get(call.signature.stem, ("", _always))
     return name if name and objects(call) else ""
+
+
+def nondeterminism(call: Call) -> Refusal | None:
+    """`alertNotDeterministic` in ATen/Context.cpp."""
+    if not (kernel := _nondeterministic_kernel(call)):
+        return None
+    start = (
+        f"{kernel} does not have a deterministic implementation, but you set "
+        "'torch.use_deterministic_algorithms(True"
+    )
+    end = (
+        "file an issue at https://github.com/pytorch/pytorch/issues to help us prioritize adding "
+        "deterministic support for this operation."
+    )
+    if torch.is_deterministic_algorithms_warn_only_enabled():
+        warnings.warn(f"{start}, warn_only=True)'. You can {end}", stacklevel=3)
+        return None
+    message = (
+        f"{start})'. You can turn off determinism just for this operation, or you can use the "
+        f"'warn_only=True' option, if that's acceptable for your application. You can also {end}"
+    )
+    return Refusal(message, call.operands(), misplaced=False)

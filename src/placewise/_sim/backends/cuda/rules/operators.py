@@ -5,7 +5,8 @@ Paths in the comments are under aten/src/ATen/native in PyTorch.
 
 import torch
 
-from placewise._sim.core.call import Call, Operand, Refusal, Rule, registry
+from placewise._sim.core.call import Call, Operand, Refusal, Rule
+from placewise._sim.core.registry import Registry
 from placewise._sim.core.type_names import legacy_type_name
 
 from .same_device import (
@@ -15,9 +16,9 @@ from .same_device import (
     out_on_result_device,
     same_device,
 )
+from .table import row_of
 
-_OWN: dict[str, Rule] = {}
-_rule = registry(_OWN)
+_rule = Registry[Rule]()
 _BY_KIND: dict[str, Rule] = {
     "same": generated_check,
     "iterator": elementwise,
@@ -36,7 +37,7 @@ def judge(call: Call) -> Refusal | None:
         return None
     if signature.name.startswith("_foreach_"):
         return _foreach(call)
-    rule = _OWN.get(signature.stem) or _BY_KIND.get(signature.kind)
+    rule = _rule.get(signature.stem) or _BY_KIND.get(row_of(signature).kind)
     return rule(call) if rule else None
 
 
@@ -45,7 +46,7 @@ def is_judged_by_its_parts(call: Call) -> bool:
     signature = call.signature
     if signature.name.startswith("_foreach_"):
         return bool(signature.composite)  # Lists that span devices run element by element.
-    return signature.kind == "composite" and signature.stem not in _OWN
+    return row_of(signature).kind == "composite" and signature.stem not in _rule
 
 
 @_rule("copy", "fill")
@@ -193,7 +194,7 @@ def _batch_norm(call: Call) -> Refusal | None:
 @_rule("_fused_adam", "_fused_adamw", "_fused_sgd", "_fused_adagrad")
 def _fused_optimizer(call: Call) -> Refusal | None:
     """cuda/FusedAdamKernel.cu."""
-    if call.signature.kind == "same":
+    if row_of(call.signature).kind == "same":
         return generated_check(call)
     lists = [o for o in call.operands() if o.name not in ("lr", "state_steps")]
     for other in call.operands("grad_scale", "found_inf", "lr") if lists else ():

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from placewise._sim.core.call import Call, Operand, Refusal
 
+from .table import row_of
+
 # Binary operators whose iterator and kernel both take one CPU scalar, on either side.
 TAKE_CPU_SCALAR = frozenset(
     """
@@ -44,7 +46,7 @@ def one_iterator(operands: Sequence[Operand], spared: Operand | None = None) -> 
 
 
 def generated_check(call: Call) -> Refusal | None:
-    return same_device(call.operands(), call.signature.wrapper)
+    return same_device(call.operands(), row_of(call.signature).wrapper)
 
 
 def elementwise(call: Call) -> Refusal | None:

@@ -1,0 +1,108 @@
+"""CUDA's answers to the engine's questions. The rules themselves are in `rules`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from placewise._sim.core.backend import Backend, Failure, Fault, Needs
+from placewise._sim.core.call import Call, Refusal
+from placewise._sim.core.dtypes import QUANTIZED
+from placewise._sim.core.events import Copy
+from placewise._sim.core.schema import Signature
+from placewise._sim.core.torch_private import C
+from placewise._sim.options import Options
+
+from . import computed, driver, waits
+from .allocator import Allocator
+from .rules import functions, kernels, operators
+from .rules.autocast import BANS, CASTS
+from .rules.same_device import TAKE_CPU_SCALAR
+from .rules.table import quantized_on_cpu_only, row_of
+
+# The Python spellings of the operators that take a CPU scalar, as torch names them to a mode.
+_TAKE_CPU_SCALAR = TAKE_CPU_SCALAR | {"true_divide", "__eq__", "__idiv__"}
+
+# The class and text of CUDA's error, and our note.
+_FAULTS: dict[Fault, tuple[type[Exception], str, str]] = {
+    Fault.NO_GPU: (
+        RuntimeError,
+        "No CUDA GPUs are available",
+        "CUDA_VISIBLE_DEVICES hides every simulated GPU.",
+    ),
+    Fault.BAD_INDEX: (
+        torch.AcceleratorError,
+        "CUDA error: invalid device ordinal\n"
+        "GPU device may be out of range, do you have enough GPUs?",
+        "cuda:{index} was asked for, and the last simulated GPU is cuda:{last}.",
+    ),
+    Fault.FORKED: (
+        torch.AcceleratorError,
+        "CUDA error: initialization error",
+        "a forked process cannot use its parent's GPU tensors. Use the 'spawn' start method, or "
+        "keep the data on the CPU.",
+    ),
+}
+
+
+class Cuda(Backend):
+    device_type = "cuda"
+    dispatch_key = "CUDA"
+    autocast = CASTS
+    autocast_bans = BANS
+
+    def visible(self, options: Options) -> list[int]:
+        return driver.visible(options)
+
+    def start(self) -> None:
+        torch.cuda.init()
+
+    def show_started(self, started: bool) -> None:
+        torch.cuda._initialized = started  # `driver` restores both.
+        torch.cuda._cached_device_count = None
+
+    def device_error(self, fault: Fault, index: int, count: int) -> Exception:
+        kind, message, note = _FAULTS[fault]
+        error = kind(message)
+        error.add_note(f"placewise: {note.format(index=index, last=count - 1)}")
+        return error
+
+    def needs(self, function: str) -> Needs:
+        stem = function if function.endswith("__") else function.removesuffix("_")
+        dtypes = kernels.SUSPECT_DTYPES.get(stem, frozenset())
+        return Needs(
+            rule=functions.RULES.get(function),
+            exact=function in kernels.CPU_ONLY_FUNCTIONS,
+            exact_dtypes=dtypes | QUANTIZED if function in quantized_on_cpu_only() else dtypes,
+            nondeterministic=stem in kernels.MAYBE_NONDETERMINISTIC,
+            follows_first=function.removeprefix("aten::") in functions.FOLLOW_FIRST,
+            takes_cpu_scalar=stem in _TAKE_CPU_SCALAR,
+        )
+
+    def is_composite(self, signature: Signature) -> bool:
+        return row_of(signature).kind == "composite"
+
+    def check_devices(self, call: Call) -> Refusal | None:
+        return operators.judge(call)
+
+    def is_checked_by_parts(self, call: Call) -> bool:
+        return operators.is_judged_by_its_parts(call)
+
+    def check_kernel(self, call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
+        refusal = kernels.missing_kernel(call, tensors)
+        if refusal is None and C._get_deterministic_algorithms():
+            return kernels.nondeterminism(call)
+        return refusal
+
+    def compute(self, call: Call, tensors: list[torch.Tensor]) -> Any:
+        return computed.compute(call)
+
+    def after_failure(self, failure: Failure) -> Any:
+        return computed.after_failure(failure)
+
+    def waits(self, call: Call) -> Iterable[Copy | str]:
+        rule = waits.RULES.get(call.signature.name)
+        return rule(call) if rule and call.signature.namespace == "aten" else ()
+
+    def allocator(self, capacity: int) -> Allocator:
+        return Allocator(capacity)

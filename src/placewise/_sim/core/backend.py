@@ -1,0 +1,124 @@
+"""What a kind of GPU supplies. The rest of the simulator names no device type, and asks this.
+
+A back end is a package under `backends`, named for its device type. It has a `BACKEND`, and an
+`install(patches)` that enters its driver and its handlers.
+"""
+
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from placewise._sim.options import Options
+
+from .call import Call, Refusal
+from .events import Copy
+from .schema import Signature
+
+
+class Fault(enum.Enum):
+    NO_GPU = enum.auto()
+    BAD_INDEX = enum.auto()
+    FORKED = enum.auto()  # A forked process uses its parent's tensor.
+
+
+class Cast(enum.Enum):
+    """The `CastPolicy` of ATen/autocast_mode.h."""
+
+    LOWER_PRECISION = enum.auto()
+    FLOAT32 = enum.auto()
+    FLOAT32_RESULT = enum.auto()  # `dtype=torch.float32`, unless one was given
+    WIDEST = enum.auto()
+
+
+class Needs(NamedTuple):
+    """What takes a torch function off the fast path."""
+
+    rule: Callable[..., Refusal | None] | None = None  # It takes the function's own arguments.
+    exact: bool = False
+    exact_dtypes: frozenset[torch.dtype] = frozenset()  # of its first tensor
+    nondeterministic: bool = False
+    follows_first: bool = False  # Its results go where its first tensor is, wherever the rest are.
+    takes_cpu_scalar: bool = False
+
+
+class Failure(NamedTuple):
+    """A call on a GPU whose CPU kernel raised. `retry` runs it with other arguments."""
+
+    error: Exception
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    retry: Callable[..., Any]
+
+
+class Allocator(Protocol):
+    """One GPU's memory. A block has a `size`, and is otherwise the allocator's own."""
+
+    @property
+    def allocated(self) -> int: ...
+    @property
+    def reserved(self) -> int: ...
+    def allocate(self, request: int, stream: int) -> Any | None: ...
+    def can_allocate(self, request: int, stream: int) -> bool: ...
+    def free(self, block: Any) -> None: ...
+    def out_of_memory(self, request: int, index: int) -> Exception: ...
+
+
+class Backend(ABC):
+    device_type: str
+    dispatch_key: str
+    # Aten overloads by what autocast does to them, and those that it refuses.
+    autocast: Mapping[Cast, Sequence[str]]
+    autocast_bans: Mapping[str, Refusal]
+
+    @abstractmethod
+    def visible(self, options: Options) -> list[int]:
+        """The physical GPU behind each index."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Run torch's lazy initialisation, which ends in `Machine.boot`."""
+
+    @abstractmethod
+    def show_started(self, started: bool) -> None:
+        """Tell torch's Python side whether the machine that is now current has started."""
+
+    @abstractmethod
+    def device_error(self, fault: Fault, index: int, count: int) -> Exception: ...
+
+    @abstractmethod
+    def needs(self, function: str) -> Needs: ...
+
+    @abstractmethod
+    def is_composite(self, signature: Signature) -> bool:
+        """Whether the device has no kernel of its own for the operator, and runs its parts."""
+
+    @abstractmethod
+    def check_devices(self, call: Call) -> Refusal | None:
+        """The verdict on an operator whose tensors are on several devices."""
+
+    def is_checked_by_parts(self, call: Call) -> bool:
+        """Whether the operators that such a call is made of are checked next."""
+        return self.is_composite(call.signature)
+
+    @abstractmethod
+    def check_kernel(self, call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
+        """The verdict within one device: operators, dtypes, sizes and determinism."""
+
+    def compute(self, call: Call, tensors: list[torch.Tensor]) -> Any:
+        """The result of an operator that the CPU cannot run as it is, or `NotImplemented`."""
+        return NotImplemented
+
+    @abstractmethod
+    def after_failure(self, failure: Failure) -> Any:
+        """Return the device's result, raise its error, or return `NotImplemented` for the CPU's."""
+
+    @abstractmethod
+    def waits(self, call: Call) -> Iterable[Copy | str]:
+        """An operator's copies between devices, and the reason for each of its other syncs."""
+
+    @abstractmethod
+    def allocator(self, capacity: int) -> Allocator: ...

@@ -1,0 +1,57 @@
+"""The two ways to replace a part of torch: a patch, and a handler for the function mode."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from placewise._sim.patches import Patches
+
+from .frames import hide_own_frames
+from .machine import state
+from .registry import Registry
+
+# It takes the function, its arguments and its keywords, and runs with the function mode off.
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+# A handler's key is a function's name, `name.__get__` for a property, `namespace::name` for an
+# operator of `torch.ops`, or one of these: any call with a `device=`, any extension's operator.
+Handlers = Registry[Handler]
+WITH_DEVICE = "*(device=)"
+EXTENSION = "*::*"
+
+
+class TorchPatches(Patches):
+    def __init__(self) -> None:
+        super().__init__()
+        self.handlers = Handlers()
+
+    def handle(self, handlers: Handlers) -> None:
+        """Enter a module's handlers. A second one for a name is an error."""
+        self.on_undo(self.handlers.clear)
+        for name, handler in handlers.items():
+            self.handlers(name)(handler)
+
+    def wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
+        """Replace a function or method with `handler(original, *args, **kwargs)`."""
+        self.set(owner, name, wrapping(getattr(owner, name), handler))
+
+    def provide(self, owner: Any, name: str, function: Callable[..., Any]) -> None:
+        """Replace a function with `function`, or add it where this build of torch lacks it."""
+        original = getattr(owner, name, function)
+        self.set(owner, name, wrapping(original, lambda _, /, *a, **k: function(*a, **k)))
+
+
+def wrapping(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    """A stand-in for `original`. One that a program keeps past the simulation acts as that."""
+
+    @functools.wraps(original, updated=())
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        try:
+            if state.machine is None:
+                return original(*args, **kwargs)
+            return handler(original, *args, **kwargs)
+        except BaseException as error:
+            hide_own_frames(error)
+            raise
+
+    return stand_in

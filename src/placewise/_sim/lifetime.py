@@ -1,0 +1,153 @@
+"""Starting and stopping. The first simulation patches torch, and the last one restores it."""
+
+import functools
+import os
+import threading
+import warnings
+
+import torch
+
+from placewise._sim.core.stand_ins import TorchPatches
+
+from .analysis.recorder import Recorder
+from .children import environment, inbox
+from .children.exits import after_exit_handlers
+from .children.receiving import Gathering
+from .core.machine import Machine, state
+from .dispatch import mode_stack
+from .dispatch.dispatch_mode import clear_dispatch_stack
+from .errors import NotSimulatedError
+from .install import backend_for, install
+from .options import Options
+from .report.entries import Error, Report
+from .report.merge import merged
+
+NEWEST_TESTED_TORCH = (2, 14)
+
+
+_lock = threading.RLock()
+_stack: list["Lifetime"] = []
+_torch_patches = TorchPatches()
+
+
+class Lifetime:
+    """One simulation, from its start to its stop.
+
+    One that is `of_run` leaves its children and its findings to the run that started it.
+    """
+
+    def __init__(self, options: Options, *, of_run: bool = False) -> None:
+        self.options = options
+        self.of_run = of_run
+        self.has_findings = options.keep_going or options.record
+        self._children: Gathering | None = None
+        self.machine = Machine(options, backend_for(options.device))
+        self.patches = TorchPatches()  # its own, beside those that all simulations share
+        self._running = False
+        self._operations = 0
+
+    @property
+    def operations(self) -> int:
+        """How many torch calls have used a GPU."""
+        return self._operations + (state.operations if self._running else 0)
+
+    @property
+    def not_simulated(self) -> list[NotSimulatedError]:
+        return list(self.machine.not_simulated.values())
+
+    @property
+    def unsupported_count(self) -> int:
+        return self.machine.unsupported_count
+
+    def report(self) -> Report:
+        own = self.machine.part(Recorder).report()
+        return merged([own, *self._children.reports()]) if self._children else own
+
+    def errors(self) -> list[Error]:
+        """Those of this process."""
+        return self.machine.part(Recorder).errors()
+
+    def start_errors_afresh(self) -> None:
+        self.machine.part(Recorder).mistakes.start_afresh()
+
+    def forked(self) -> None:
+        if self.has_findings:
+            self.machine.part(Recorder).forked()
+
+    def start(self) -> None:
+        if self in _stack:
+            raise RuntimeError("this simulation is running; call simulate() again for an inner one")
+        if _stack and (outer := _stack[0].options.device) != self.options.device:
+            raise RuntimeError(
+                f"cannot simulate {self.options.device} inside a simulation of {outer}: torch has "
+                "one accelerator. Stop the outer simulation first, or use another process"
+            )
+        _warn_if_untested(torch.__version__)
+        _detach_at_exit()
+        self.machine = Machine(self.options, self.machine.backend)
+        try:
+            with _lock:
+                self._operations, self._running = -state.operations, True
+                _stack.append(self)
+                if len(_stack) == 1:
+                    install(_torch_patches, self.options.device)
+                if self.has_findings:
+                    self._start_finding()
+                state.machine = self.machine
+                state.refresh()
+                mode_stack.attach()
+                environment.install(self)
+        except BaseException:
+            self.stop()
+            raise
+
+    def _start_finding(self) -> None:
+        self.machine.part(Recorder).start(self.patches)
+        if not self.of_run:
+            self._children = Gathering()
+            self.patches.on_undo(functools.partial(self._children.close, keep_reports=True))
+            self.patches.item(os.environ, inbox.ADDRESS, self._children.address)
+
+    def stop(self) -> None:
+        try:
+            self._stop()
+        except KeyboardInterrupt:
+            self.stop()
+            raise
+
+    def _stop(self) -> None:
+        with _lock:
+            self._operations, self._running = self.operations, False
+            # One that ends before an inner one leaves its patches until that has ended too.
+            while _stack and not _stack[-1]._running:
+                _stack[-1].patches.undo()
+                _stack.pop()
+            state.machine = _stack[-1].machine if _stack else None
+            state.refresh()
+            clear_dispatch_stack()
+            if not _stack:
+                mode_stack.detach()
+                _torch_patches.undo()
+            elif mode_stack.is_attached():
+                mode_stack.attach()  # An interrupt may have lost the mode.
+
+
+@functools.cache
+def _detach_at_exit() -> None:
+    """For a simulation that is never stopped.
+
+    Under any function mode `torch.no_grad()` imports `torch._C`, and torch crashes when that
+    fails, as it does in a finalizer while Python shuts down.
+    """
+    after_exit_handlers(mode_stack.detach)
+
+
+@functools.cache
+def _warn_if_untested(version: str) -> None:
+    if tuple(map(int, version.split(".")[:2])) > NEWEST_TESTED_TORCH:
+        tested = "{}.{}".format(*NEWEST_TESTED_TORCH)
+        warnings.warn(
+            f"placewise's simulator is tested up to torch {tested}, and this is {version}. "
+            f"If it misbehaves, upgrade placewise or use torch {tested}.",
+            stacklevel=5,
+        )
