@@ -17,6 +17,7 @@ class Options:
     keep_going: bool
     record: bool
     device: str = "cuda"  # the back end, by its device type
+    races: bool = True
 
     @classmethod
     def checked(
@@ -26,6 +27,7 @@ class Options:
         memory: int | str | None = None,
         keep_going: bool = False,
         record: bool = False,
+        races: bool = True,
     ) -> "Options":
         if isinstance(gpus, bool) or not isinstance(gpus, int):
             hint = "; as a decorator, write @simulate()" if callable(gpus) else ""
@@ -34,4 +36,6 @@ class Options:
             raise ValueError(f"gpus must be from 1 to {_MOST_GPUS}, not {gpus}")
         key = model_key(model)
         size = MODELS[key].memory if memory is None else size_in_bytes(memory)
-        return cls(gpus, key, size, bool(keep_going), bool(record) or memory is not None)
+        return cls(
+            gpus, key, size, bool(keep_going), bool(record) or memory is not None, races=bool(races)
+        )

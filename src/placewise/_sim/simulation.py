@@ -97,6 +97,7 @@ def simulate(
     memory: int | str | None = None,
     keep_going: bool = False,
     record: bool = False,
+    races: bool = True,
 ) -> Simulation:
     """Make torch show `gpus` CUDA GPUs, which compute on the CPU and refuse what CUDA refuses.
 
@@ -106,5 +107,6 @@ def simulate(
         memory: Each GPU's memory, in bytes or as `"16GiB"`. Implies `record`.
         keep_going: Collect placement errors, and raise them together on exit.
         record: Follow transfers, waits and memory, for `report()`.
+        races: Raise when two streams, or a stream and the host, race for the same memory.
     """
-    return Simulation(Options.checked(gpus, model, memory, keep_going, record))
+    return Simulation(Options.checked(gpus, model, memory, keep_going, record, races))
