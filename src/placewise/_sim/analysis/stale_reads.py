@@ -44,13 +44,14 @@ class StaleReads:
         return list(self._found.values())
 
     def expect(self, copy: Copy, line: Line) -> None:
-        is_tensor = isinstance(copy.result, torch.Tensor)
-        home = home_of(copy.result) if is_tensor else copy.result
+        if copy.written is None:
+            return
+        home = home_of(copy.written)
         # cudaMemcpyAsync returns from a copy to pageable memory only when it is done.
         if not getattr(home, "_placewise_pinned", False):
             return
         flight = self.in_flight.setdefault(copy.source, object())
-        span = _span(copy.result) if is_tensor else (0, copy.size)
+        span = _span(copy.written)
         vars(home).setdefault("_placewise_pending", {})[span] = _Pending(copy.source, flight, line)
 
     def arrived(self, gpu: int) -> None:

@@ -1,5 +1,6 @@
 """What a part of the simulator can be told about the running program."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,11 +10,27 @@ from .placement import Placement
 
 
 class Copy(NamedTuple):
+    """`written` and `read` are its two ends, where they are dense tensors that are at hand."""
+
     size: int  # in bytes
     source: int  # a GPU's index, or -1 for the CPU
     target: int
     non_blocking: bool
-    result: Any  # the tensor or storage that was written, if one is at hand
+    written: torch.Tensor | None = None
+    read: torch.Tensor | None = None
+
+
+class Launch(NamedTuple):
+    """A kernel that is no operator, such as Triton's, on the current stream of GPU `index`.
+
+    It may touch any part of its tensors. `run` runs it again, on other tensors in their places.
+    """
+
+    name: str
+    index: int
+    reads: Sequence[torch.Tensor]
+    writes: Sequence[torch.Tensor]
+    run: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object]
 
 
 class Watcher:
@@ -24,11 +41,21 @@ class Watcher:
     def calling(self, name: str, tensors: list[torch.Tensor]) -> None:
         """The program calls a torch function that may read these tensors, on any device."""
 
+    def needs_operators(self, tensors: list[torch.Tensor]) -> bool:
+        """Whether a `_foreach_` call, or a CPU call, on these must take the exact path too."""
+        return False
+
     def operating(self, call: Call, tensors: list[torch.Tensor]) -> None:
         """An aten operator has passed its checks, and is about to run on a GPU."""
 
     def operated(self, call: Call, result: Any) -> None:
         """An aten operator ran on a GPU, or between devices, and its results are placed."""
+
+    def operating_on_host(self, call: Call) -> None:
+        """An aten operator on the exact path is about to run on the CPU."""
+
+    def launching(self, launch: Launch) -> None:
+        """A kernel that is no operator is about to run."""
 
     def allocating(self, size: int, index: int) -> None:
         """A GPU is about to be asked for this many bytes, outside any operator."""
@@ -36,11 +63,23 @@ class Watcher:
     def placed(self, storage: torch.UntypedStorage, placement: Placement) -> None:
         """A storage was given a device or a new size."""
 
+    def stream_recorded(self, tensor: torch.Tensor, stream: torch.Stream) -> None:
+        """The program called `tensor.record_stream(stream)`."""
+
     def copied(self, copy: Copy) -> None:
         """Data went between devices other than through an operator that `operated` tells of."""
 
     def waited(self, what: str, index: int, flagged: bool) -> None:
-        """The host waited for a GPU outside any operator. `flagged`: sync debug mode sees it."""
+        """The host waited for a GPU's current stream, outside any operator.
+
+        `flagged`: sync debug mode sees it.
+        """
+
+    def backward_began(self) -> None:
+        """This thread hands over to autograd's engine."""
+
+    def backward_ended(self) -> None:
+        """The engine has returned, or raised."""
 
 
 class Watchers(tuple[Watcher, ...]):
@@ -50,6 +89,9 @@ class Watchers(tuple[Watcher, ...]):
         for watcher in self:
             watcher.calling(name, tensors)
 
+    def needs_operators(self, tensors: list[torch.Tensor]) -> bool:
+        return any(watcher.needs_operators(tensors) for watcher in self)
+
     def operating(self, call: Call, tensors: list[torch.Tensor]) -> None:
         for watcher in self:
             watcher.operating(call, tensors)
@@ -57,6 +99,14 @@ class Watchers(tuple[Watcher, ...]):
     def operated(self, call: Call, result: Any) -> None:
         for watcher in self:
             watcher.operated(call, result)
+
+    def operating_on_host(self, call: Call) -> None:
+        for watcher in self:
+            watcher.operating_on_host(call)
+
+    def launching(self, launch: Launch) -> None:
+        for watcher in self:
+            watcher.launching(launch)
 
     def allocating(self, size: int, index: int) -> None:
         for watcher in self:
@@ -66,6 +116,10 @@ class Watchers(tuple[Watcher, ...]):
         for watcher in self:
             watcher.placed(storage, placement)
 
+    def stream_recorded(self, tensor: torch.Tensor, stream: torch.Stream) -> None:
+        for watcher in self:
+            watcher.stream_recorded(tensor, stream)
+
     def copied(self, copy: Copy) -> None:
         for watcher in self:
             watcher.copied(copy)
@@ -73,3 +127,11 @@ class Watchers(tuple[Watcher, ...]):
     def waited(self, what: str, index: int, flagged: bool) -> None:
         for watcher in self:
             watcher.waited(what, index, flagged)
+
+    def backward_began(self) -> None:
+        for watcher in self:
+            watcher.backward_began()
+
+    def backward_ended(self) -> None:
+        for watcher in self:
+            watcher.backward_ended()

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from placewise._sim.core.call import Refusal, operands_of
+from placewise._sim.core.events import Copy
 from placewise._sim.core.frames import user_site
 from placewise._sim.core.machine import current, state
 from placewise._sim.core.placement import (
@@ -23,7 +24,7 @@ from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch.calls import require_present
 from placewise._sim.dispatch.dispatch_mode import suspended
 
-from .transfers import move, report_copy
+from .transfers import move
 
 # A GPU tensor's capsule names DLPack's "extension" device. As a GPU it would hand a host pointer
 # to libraries that use a real GPU, and as CPU it would let NumPy in.
@@ -81,7 +82,8 @@ def _tolist(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     current().watchers.calling("tolist", [tensor])
     if index != HOST:
         state.operations += 1
-        report_copy(tensor, index, HOST)
+        size = tensor.numel() * tensor.element_size()
+        current().watchers.copied(Copy(size, index, HOST, False, read=tensor))
     return func(*args, **kwargs)
 
 

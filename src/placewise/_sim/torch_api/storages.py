@@ -86,5 +86,5 @@ def _copy(original: Any, storage: Any, source: Any, non_blocking: bool | None = 
     result = original(storage, source, bool(non_blocking))
     if index_of(source) != index_of(storage):
         ends = index_of(source), index_of(storage)
-        current().watchers.copied(Copy(storage.nbytes(), *ends, bool(non_blocking), storage))
+        current().watchers.copied(Copy(storage.nbytes(), *ends, bool(non_blocking)))
     return result

@@ -58,7 +58,7 @@ def move(tensor: torch.Tensor, device: torch.device, **options: Any) -> Any:
     non_blocking = bool(options.get("non_blocking"))
     if non_blocking and index == HOST:
         home_of(result)._placewise_pinned = True
-    report_copy(result, source.index, index, non_blocking)
+    report_copy(result, source.index, index, non_blocking, tensor)
     if result.grad_fn is not None:
         result.grad_fn.register_hook(lambda gradients, _: _copy_back(gradients, index, source))
     return result
@@ -88,16 +88,29 @@ def _copy_back(gradients: tuple[Any, ...], index: int, target: Placement) -> Any
         return None
     with unseen():
         gradient = _copy(gradients[0], target.for_result(), {})
-        report_copy(gradient, index, target.index)
+        report_copy(gradient, index, target.index, read=gradients[0])
     return (gradient,)
 
 
-def report_copy(result: torch.Tensor, source: int, target: int, non_blocking: bool = False) -> None:
+def report_copy(
+    result: torch.Tensor,
+    source: int,
+    target: int,
+    non_blocking: bool = False,
+    read: torch.Tensor | None = None,
+) -> None:
+    """Tell of a copy that made `result`, from `read` if that is a tensor."""
     if watchers := current().watchers:
-        home = home_of(result)
-        dense = result.layout == torch.strided and not result.is_nested
-        size = result.nbytes if dense else home.nbytes()
-        watchers.copied(Copy(size, source, target, non_blocking, home))
+        watchers.copied(_described(result, source, target, non_blocking, read))
+
+
+def _described(
+    result: torch.Tensor, source: int, target: int, non_blocking: bool, read: torch.Tensor | None
+) -> Copy:
+    dense = result.layout == torch.strided and not result.is_nested
+    size = result.nbytes if dense else home_of(result).nbytes()
+    ends = (result, read) if _is_plain(result) and (read is None or _is_plain(read)) else ()
+    return Copy(size, source, target, non_blocking, *ends)
 
 
 @handles("to")
