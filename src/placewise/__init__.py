@@ -4,68 +4,56 @@ Names load on first use: pytest imports this package in every run, and that must
 PYTEST_DONT_REWRITE, or pytest warns when `placewise run -m pytest` has imported it first.
 """
 
+import sys as _sys
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._check import DeviceMismatchError, check_same_device, same_device
-    from ._devices.precision import grad_scaler
-    from ._devices.resolve import (
-        DeviceUnavailableError,
-        device_index,
-        memory,
-        resolve,
-        set_device,
-        synchronize,
-    )
-    from ._distributed.world import World, init_distributed
-    from ._move.to_device import to_device
-    from ._sim.errors import NotSimulatedError
-    from ._sim.simulation import simulate
-    from ._stage.stage import Stage
-    from ._tree.walk import register
+    from ._check import DeviceMismatchError as DeviceMismatchError
+    from ._check import check_same_device as check_same_device
+    from ._check import same_device as same_device
+    from ._devices import DeviceUnavailableError as DeviceUnavailableError
+    from ._devices import Memory as Memory
+    from ._devices import device_index as device_index
+    from ._devices import memory as memory
+    from ._devices import resolve as resolve
+    from ._devices import set_device as set_device
+    from ._devices import synchronize as synchronize
+    from ._devices.parse import DeviceLike as DeviceLike
+    from ._devices.precision import grad_scaler as grad_scaler
+    from ._distributed import World as World
+    from ._distributed import init_distributed as init_distributed
+    from ._move import to_device as to_device
+    from ._sim.errors import NotSimulatedError as NotSimulatedError
+    from ._sim.report.entries import Report as Report
+    from ._sim.simulation import Simulation as Simulation
+    from ._sim.simulation import simulate as simulate
+    from ._stage import Stage as Stage
+    from ._stage.step import StepResult as StepResult
+    from ._tree import register as register
+else:
+    _NAMES = {
+        "._check": "DeviceMismatchError check_same_device same_device",
+        "._devices": "DeviceUnavailableError Memory device_index memory resolve set_device "
+        "synchronize",
+        "._devices.parse": "DeviceLike",
+        "._devices.precision": "grad_scaler",
+        "._distributed": "World init_distributed",
+        "._move": "to_device",
+        "._sim.errors": "NotSimulatedError",
+        "._sim.report.entries": "Report",
+        "._sim.simulation": "Simulation simulate",
+        "._stage": "Stage",
+        "._stage.step": "StepResult",
+        "._tree": "register",
+    }
+    _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+    __all__ = sorted(_HOMES)
 
-__all__ = [
-    "DeviceMismatchError",
-    "DeviceUnavailableError",
-    "NotSimulatedError",
-    "Stage",
-    "World",
-    "check_same_device",
-    "device_index",
-    "grad_scaler",
-    "init_distributed",
-    "memory",
-    "register",
-    "resolve",
-    "same_device",
-    "set_device",
-    "simulate",
-    "synchronize",
-    "to_device",
-]
-
-_HOMES = {
-    "DeviceMismatchError": "._check",
-    "DeviceUnavailableError": "._devices.resolve",
-    "NotSimulatedError": "._sim.errors",
-    "Stage": "._stage.stage",
-    "World": "._distributed.world",
-    "check_same_device": "._check",
-    "device_index": "._devices.resolve",
-    "grad_scaler": "._devices.precision",
-    "init_distributed": "._distributed.world",
-    "memory": "._devices.resolve",
-    "register": "._tree.walk",
-    "resolve": "._devices.resolve",
-    "same_device": "._check",
-    "set_device": "._devices.resolve",
-    "simulate": "._sim.simulation",
-    "synchronize": "._devices.resolve",
-    "to_device": "._move.to_device",
-}
-
-if not TYPE_CHECKING:
+    # Pickles made by 0.1 look in these modules, which are gone, and in the packages' own names.
+    for _gone in ("_precision", "_spelling", "_step"):
+        _sys.modules[f"{__name__}.{_gone}"] = _sys.modules[__name__]
+    _HOMES["Request"] = "._devices.parse"  # Inside a pickled `Stage`.
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

@@ -9,27 +9,29 @@ from typing import Any, ParamSpec, TypeVar, overload
 import torch
 from torch import Tensor
 
-from ._torch_private import uncompiled
-from ._tree.classify import ATOMS, Role
+from ._torch_private import PLAIN, module_tensors, uncompiled
+from ._tree.classify import TENSORLESS, Category
 from ._tree.compiled import traced_devices
 from ._tree.containers import Entries
-from ._tree.module_state import loose_tensors, slots_of
+from ._tree.module_state import slots_of
 from ._tree.walk import Node, walk
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
 
-_OPENED = (Role.CONTAINER, Role.SELF_MOVING)
+_ENTERED = (Category.CONTAINER, Category.HAS_TO_METHOD)
 
 
 class DeviceMismatchError(RuntimeError):
     """Tensors that must share a device do not."""
 
+    __module__ = "placewise"
+
 
 def check_same_device(*values: object, **named: object) -> torch.device | None:
     """The one device of all tensors in the arguments, or None if they have no tensors.
 
-    Looks through whatever `to_device` opens, and through modules and optimizers. Raises
+    Looks inside modules, optimizers and the containers that `to_device` knows. Raises
     `DeviceMismatchError`, naming each side by its path, if there are two devices.
     """
     __tracebackhide__ = True
@@ -81,7 +83,7 @@ def same_device(function: Any = None, /, *, ignore: Iterable[str] = ()) -> Any:
                     continue
                 if value.device == device:
                     continue
-            elif type(value) in ATOMS:
+            elif type(value) in TENSORLESS:
                 continue
             _common_device(label, name_arguments(args, kwargs))
             break
@@ -100,15 +102,10 @@ def _argument_namer(
         signature = inspect.signature(function)
     except ValueError:  # Torch's built-in functions have none.
         signature = inspect.signature(lambda *args, **kwargs: None)
-    by_kind: dict[object, list[str]] = {}
-    for name, parameter in signature.parameters.items():
-        by_kind.setdefault(parameter.kind, []).append(name)
-    kinds = inspect.Parameter
-    positional = by_kind.get(kinds.POSITIONAL_ONLY, []) + by_kind.get(
-        kinds.POSITIONAL_OR_KEYWORD, []
-    )
-    (rest,) = by_kind.get(kinds.VAR_POSITIONAL, ["args"])
-    (extra,) = by_kind.get(kinds.VAR_KEYWORD, [None])
+    parameters = signature.parameters.values()
+    positional = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    rest = next((each.name for each in parameters if each.kind is each.VAR_POSITIONAL), "args")
+    extra = next((each.name for each in parameters if each.kind is each.VAR_KEYWORD), None)
     declared = tuple(signature.parameters)
     if extra is None and (unknown := ignored.difference(declared)):
         raise ValueError(
@@ -158,14 +155,13 @@ def _compare(label: str, roots: Entries) -> torch.device | None:
 
 def _tensors(roots: Entries) -> Iterator[tuple[Tensor, Node, str]]:
     """Each tensor, with the node that has it and the rest of its path."""
-    for node in walk(roots, _OPENED).values():
-        if node.kind.role is Role.TENSOR:
+    for node in walk(roots, _ENTERED).values():
+        if node.kind.category is Category.TENSOR:
             yield node.value, node, ""
-        elif node.kind.role is Role.IN_PLACE:
-            # The paths of submodules start with a dot only if the prefix is not empty.
+        elif node.kind.category is Category.MODULE_OR_OPTIMIZER:
+            # With an empty prefix, the paths of submodules would not start with a dot.
             for slot in slots_of(node.value, "_"):
                 yield slot.tensor, node, slot.path[1:]
             if isinstance(node.value, torch.nn.Module):
-                for prefix, module in node.value.named_modules(prefix="_"):
-                    for name, tensor in loose_tensors(module):
-                        yield tensor, node, f"{prefix[1:]}.{name}"
+                for _, _, tensor, path, _ in module_tensors(node.value, PLAIN, "_"):
+                    yield tensor, node, path[1:]

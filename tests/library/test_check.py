@@ -11,8 +11,6 @@ from torch.nn.utils import prune
 
 import placewise as pw
 
-CPU = torch.device("cpu")
-
 
 @dataclasses.dataclass
 class Sample:
@@ -103,6 +101,7 @@ def test_bad_uses_of_the_decorator():
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.real_gpu  # What is counted is torch's own compilation.
 def test_a_compiled_graph_is_not_broken():
     @dataclasses.dataclass(slots=True)
     class Slotted:
@@ -133,6 +132,6 @@ def test_a_compiled_graph_is_not_broken():
     for _ in range(2):
         good = arguments(torch.ones(1))
         assert torch.equal(compiled(*good, more=[1]), model(*good))
-    assert len(graphs) <= 1
+    assert len(graphs) == 1
     with mismatch("batch['nested'][0].boxes is on meta"):
         torch.compile(model, backend=backend)(*arguments(torch.ones(1, device="meta")))

@@ -86,6 +86,9 @@ def test_a_module_needs_exactly_one_device(elsewhere):
         pw.resolve(torch.nn.ReLU())
     module = torch.nn.Linear(1, 1, device=elsewhere)
     assert pw.resolve(module) == elsewhere
+    plain = torch.nn.Sequential(torch.nn.ReLU())
+    plain[0].table = module.table = torch.ones(1)
+    assert (pw.resolve(plain), pw.resolve(module)) == (CPU, elsewhere)
     module.register_buffer("mask", torch.ones(1))
     with pytest.raises(ValueError, match=f"mask is on cpu, but weight is on {elsewhere}"):
         pw.resolve(module)
@@ -97,16 +100,17 @@ def test_device_index_refuses_another_type(spelling, type):
         pw.device_index(spelling, type)
 
 
-def test_the_cpu_needs_no_selecting_or_waiting():
-    before = pw.resolve()
-    pw.set_device("cpu")
-    pw.synchronize("cpu")
-    assert pw.resolve() == before
+def test_only_the_named_gpu_is_selected_and_synchronized(two_gpus, monkeypatch):
+    synchronized = []
+    monkeypatch.setattr(torch.cuda, "synchronize", synchronized.append)
+    for device in ("gpu:1", "cpu"):
+        pw.set_device(device)
+        pw.synchronize(device)
+    assert (torch.cuda.current_device(), synchronized) == (1, [1])
 
 
 @pytest.mark.filterwarnings("ignore:.*record=True")
 def test_memory(device):
-    pw.synchronize(device)
     memory = pw.memory(str(device).upper())
     assert memory._fields == ("free", "total")
     assert 0 < memory.free <= memory.total

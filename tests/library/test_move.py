@@ -220,7 +220,9 @@ def test_any_depth(wrap):
 
 def test_gradients_flow(device):
     weight = torch.nn.Parameter(torch.ones(2))
-    (pw.to_device({"w": weight}, device, torch.float64)["w"] * 3).sum().backward()
+    moved = pw.to_device({"w": weight}, device, torch.float64)["w"]
+    assert (moved.device, moved.dtype) == (device, torch.float64)
+    (moved * 3).sum().backward()
     assert weight.grad.tolist() == [3, 3]
 
 
@@ -243,10 +245,16 @@ def test_a_packed_sequence_keeps_its_batch_sizes_on_the_cpu(elsewhere):
         assert pad_packed_sequence(moved)[1].tolist() == [1, 3]
 
 
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("wrap", [list, collections.deque])
-def test_a_non_blocking_copy_to_the_cpu_has_arrived(wrap, gpu):
-    on_gpu = pw.to_device(wrap([torch.ones(1 << 20)]), gpu, non_blocking=True)
-    assert pw.to_device(wrap([on_gpu[0] * 2]), "cpu", non_blocking=True)[0].eq(2).all()
+def test_a_copy_to_the_cpu_always_blocks(wrap, gpu):
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        on_gpu = pw.to_device(wrap([torch.ones(4).pin_memory()]), gpu, non_blocking=True)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            pw.to_device(on_gpu, "cpu", non_blocking=True)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 def test_an_error_names_the_leaf():
@@ -285,7 +293,7 @@ def test_the_warning_sees_into_types_written_in_c():
 
 
 @pytest.mark.parametrize("value", [Once(0), functools.partial, object])
-def test_register_refuses_what_it_cannot_open(value):
+def test_register_refuses_what_it_cannot_copy(value):
     with pytest.raises(TypeError):
         pw.register(value)
 

@@ -24,9 +24,9 @@ def test_the_scaler_is_for_float16_alone(options, device):
     assert not pw.grad_scaler(device, **options).is_enabled()
 
 
-@pytest.mark.parametrize("arguments", [("nonsense",), ("cpu", torch.int8)])
-def test_the_scaler_takes_no_nonsense(arguments):
-    with pytest.raises(ValueError):
+@pytest.mark.parametrize(("arguments", "text"), [(["cdua"], "cdua"), (["cpu", torch.int8], "int8")])
+def test_the_scaler_names_a_bad_argument(arguments, text):
+    with pytest.raises(ValueError, match=text):
         pw.grad_scaler(*arguments)
 
 
@@ -57,8 +57,9 @@ def test_unsupported_precisions(precision):
 
 
 def test_a_device_without_autocast_has_only_fp32():
-    with pw.Stage("trace", "meta", "auto").autocast():
-        assert not torch.is_autocast_enabled("cpu")
+    stage, x = pw.Stage("trace", "meta", "auto"), torch.ones(2, 2, device="meta")
+    with stage.autocast():
+        assert (x @ x).dtype is stage.dtype is torch.float32
     with pytest.raises(ValueError, match="not supported on meta"):
         pw.Stage("trace", "meta", "fp16").autocast()
 

@@ -10,7 +10,7 @@ import placewise as pw
 CPU, META = torch.device("cpu"), torch.device("meta")
 
 
-def test_the_device_is_settled_on_first_use(environ):
+def test_the_device_is_chosen_on_first_use(environ):
     stage = pw.Stage("train")
     assert repr(stage) == "Stage('train', device='auto', precision='fp32')"
     environ(PLACEWISE_DEVICE="meta")
@@ -45,7 +45,7 @@ def test_auto_means_the_innermost_stage_of_this_thread():
     assert pw.resolve() == outside
 
 
-def test_the_device_is_current_but_has_no_say_over_other_stages(two_gpus):
+def test_the_device_is_current_but_does_not_steer_other_stages(two_gpus):
     with pw.Stage("outer", "cuda:1").using():
         assert torch.ones(1, device="cuda").device == two_gpus[1]
         assert pw.Stage("inner").device == pw.Stage("inner", "cuda").device == two_gpus[0]

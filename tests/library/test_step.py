@@ -102,7 +102,7 @@ def test_an_optimizer_without_gradients_is_passed_over(device):
     assert (bool(result), result.grad_norm, a.item()) == (True, None, -1)
 
 
-def test_only_asking_the_result_waits(device, monkeypatch):
+def test_only_asking_the_result_syncs(device, monkeypatch):
     stage, weight = fp16_stage(device), nn.Parameter(torch.ones(2, device=device))
     stage.backward(weight.sum())
     with monkeypatch.context() as patch:
@@ -130,7 +130,7 @@ def test_a_closure(device):
         stage.backward(loss)
         return loss
 
-    assert stage.step(optimizer, closure=closure, max_norm=10).grad_norm is not None
+    assert stage.step(optimizer, closure=closure, max_norm=10).grad_norm < 4  # The last one.
     assert weight.item() == pytest.approx(2)
 
 

@@ -22,23 +22,23 @@ def test_the_mark_of_a_constant_result():
 
 def test_a_modules_tables_are_live():
     module, weight, mean = nn.BatchNorm1d(1), nn.Parameter(torch.ones(1)), torch.ones(1)
-    private.parameters_of(module)["weight"] = weight
-    private.buffers_of(module)["running_mean"] = mean
+    tables = {name: table for table, name, *_ in private.module_tensors(module, private.REGISTERED)}
+    tables["weight"]["weight"], tables["running_mean"]["running_mean"] = weight, mean
     assert module.weight is weight
     assert module.running_mean is mean
 
 
 def test_modules_convert_through_one_method():
-    assert not private.converts_itself(nn.Linear(1, 1))
+    assert not private.overrides_apply(nn.Linear(1, 1))
     module = nn.GRU(1, 1)
-    assert private.converts_itself(module)
-    private.convert_module(module, lambda tensor: tensor.double())
+    assert private.overrides_apply(module)
+    private.call_apply(module, lambda tensor: tensor.double())
     assert module.weight_ih_l0.dtype == torch.float64
 
 
 def test_which_tensors_take_new_data():
     jagged = torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged)
-    assert private.is_wrapper(jagged)
+    assert private.has_inner_tensors(jagged)
     assert private.accepts_data(torch.ones(1), torch.ones(2).double())
     assert not private.accepts_data(torch.ones(1), torch.ones(1, device="meta"))
 

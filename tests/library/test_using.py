@@ -48,7 +48,7 @@ def test_everything_returns(fails, elsewhere):
 
 
 @pytest.mark.parametrize("options", [{}, {"fused": True}])
-def test_new_values_gradients_and_state_come_home(options, gpu):
+def test_new_values_gradients_and_state_come_back(options, gpu):
     model = network()
     twin, view = copy.deepcopy(model), model[0].weight.detach()
     optimizers = [torch.optim.SGD(each.parameters(), 0.1, 0.9, **options) for each in (model, twin)]
@@ -71,7 +71,7 @@ def test_a_dry_run_on_meta_changes_nothing():
     assert not optimizer.state
 
 
-def test_each_tensor_has_its_own_home(two_gpus):
+def test_each_tensor_returns_to_its_own_device(two_gpus):
     model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1).to(two_gpus[1]))
     with pw.Stage("train", two_gpus[0]).using(model):
         assert pw.resolve(model) == two_gpus[0]
@@ -108,7 +108,7 @@ def test_stages_nest_under_inference_mode(gpu):
     assert model[1].num_batches_tracked == 3
 
 
-def test_a_model_can_be_trained_after_a_visit_under_inference_mode(elsewhere):
+def test_a_model_can_be_trained_after_a_stage_under_inference_mode(elsewhere):
     model = network()
     with torch.inference_mode(), pw.Stage("test", elsewhere).using(model):
         model(torch.ones(2, 2, device=elsewhere))
@@ -121,7 +121,7 @@ def test_a_pending_backward_pass_survives(elsewhere):
     with torch.autocast("cpu"):
         loss = model(torch.ones(2)).sum() + model.weight.square().sum()
         with pw.Stage("test", elsewhere).using(model):
-            pass
+            assert model.weight.device == elsewhere
     loss.backward()
     assert model.bias.grad == 1
 
@@ -185,14 +185,14 @@ def test_ddp_keeps_its_hooks(home, away, request):
     with pw.init_distributed(home) as world:
         model = counting_ddp(network().to(world.device), calls)
         optimizer = torch.optim.SGD(model.parameters())
-        for visitor in (model, model.module, model):
+        for moved in (model, model.module, model):
             train_once(model, optimizer)
-            with pw.Stage("test", away).using(visitor, optimizer):
+            with pw.Stage("test", away).using(moved, optimizer):
                 assert pw.resolve(model) == pw.resolve(away)
     assert len(calls) == 3
 
 
-def test_ddp_built_inside_a_stage_works_on_the_next_visit(gpu):
+def test_ddp_built_inside_a_stage_works_in_the_next_block(gpu):
     model, calls, stage = network(), [], pw.Stage("train", gpu)
     optimizer = torch.optim.SGD(model.parameters())
     with pw.init_distributed(gpu):

@@ -47,7 +47,7 @@ def _devices() -> Iterator[str]:
 
 def _facts(device: "torch.device") -> Iterator[str]:
     from placewise._devices.accelerator import backend
-    from placewise._devices.precision import PRECISION_NAMES, settle_precision
+    from placewise._devices.precision import PRECISION_NAMES, choose_precision
     from placewise._devices.resolve import memory
 
     if device.type == "cpu":
@@ -59,7 +59,7 @@ def _facts(device: "torch.device") -> Iterator[str]:
         yield f"{free / 2**30:.1f} of {total / 2**30:.1f} GiB free"
     except RuntimeError:  # A back end that keeps no account, or a GPU that another process holds.
         yield "memory unknown"
-    yield f"best precision {PRECISION_NAMES[settle_precision(None, device)]}"
+    yield f"best precision {PRECISION_NAMES[choose_precision(None, device)]}"
 
 
 def _choice() -> Iterator[str]:
@@ -80,7 +80,7 @@ def _stage_choices() -> Iterator[str]:
     from placewise._devices.resolve import choose, locate
 
     for name in sorted(os.environ):
-        if (match := re.fullmatch(r"PLACEWISE_(.+)_DEVICE", name)) and choose(name).variable:
+        if (match := re.fullmatch(r"PLACEWISE_(.+)_DEVICE", name)) and choose(name)[1]:
             yield f'stage "{match[1].lower()}" picks {locate(*choose(name))}, because of {name}.'
 
 

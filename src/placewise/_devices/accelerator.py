@@ -12,7 +12,7 @@ import torch
 UNINDEXED = ("cpu", "meta")
 
 # The variables by which users and schedulers hide devices from a process.
-_MASKS = {
+_VISIBILITY_VARIABLES = {
     "cuda": ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
     "xpu": ("ZE_AFFINITY_MASK",),
 }
@@ -50,7 +50,7 @@ def select(type: str, index: int) -> None:
         torch.accelerator.set_device_index(index)
 
 
-def wait(type: str, index: int) -> None:
+def synchronize(type: str, index: int) -> None:
     module = backend(type)
     if type != "mps" and hasattr(module, "synchronize"):  # MPS's takes no index.
         module.synchronize(index)
@@ -75,9 +75,9 @@ def present() -> list[torch.device]:
     return devices
 
 
-def mask(type: str) -> str | None:
+def visibility_setting(type: str) -> str | None:
     """The setting, as `NAME='value'`, that limits which devices of this type are visible."""
-    names = [name for name in _MASKS.get(type, ()) if name in os.environ]
+    names = [name for name in _VISIBILITY_VARIABLES.get(type, ()) if name in os.environ]
     return f"{names[0]}={os.environ[names[0]]!r}" if names else None
 
 
@@ -86,16 +86,16 @@ def why_absent(type: str | None) -> str:
     built_for = torch.accelerator.current_accelerator()
     if type is None:
         type = "cuda" if built_for is None else built_for.type
-    masked = mask(type)
+    setting = visibility_setting(type)
     if found := count(type):
-        limit = f", given {masked}" if masked else ""
+        limit = f", given {setting}" if setting else ""
         return f"Torch sees {found} {type} device{'s' * (found > 1)}, numbered from 0{limit}."
     if backend(type) is None:
         return f"No {type} back end is loaded: import the package that provides it."
     if built_for is None or built_for.type != type:
         build = "a CPU-only build" if built_for is None else f"built for {built_for.type}"
-        also = f" Note also {masked}." if masked else ""
+        also = f" Note also {setting}." if setting else ""
         return f"This torch ({torch.__version__}) is {build}: install one with {type}.{also}"
-    if masked:
-        return f"{masked} may be hiding it; otherwise there is no such device or no driver."
+    if setting:
+        return f"{setting} may be hiding it; otherwise there is no such device or no driver."
     return f"This torch is built for {type}, but finds no such device or no working driver."

@@ -6,6 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 
+from placewise._torch_private import PLAIN, module_tensors
+
 DeviceLike: TypeAlias = torch.device | str | int | torch.Tensor | torch.nn.Module | None
 
 _SPELLING = re.compile(r"(?P<type>[a-z][a-z0-9_]*)(?::(?P<index>[0-9]+))?|(?P<bare>[0-9]+)")
@@ -69,10 +71,7 @@ def _parse_text(text: str) -> Request | None:
 def _module_device(module: torch.nn.Module) -> torch.device:
     # `Module.to` leaves plain attributes behind, so they count only when there is nothing else.
     tensors = [*module.named_parameters(), *module.named_buffers()] or [
-        (f"{prefix}.{name}".lstrip("."), value)
-        for prefix, part in module.named_modules()
-        for name, value in vars(part).items()
-        if isinstance(value, torch.Tensor)
+        (path.lstrip("."), tensor) for _, _, tensor, path, _ in module_tensors(module, PLAIN)
     ]
     label = type(module).__name__
     if not tensors:

@@ -9,20 +9,15 @@ from .accelerator import UNINDEXED, backend
 from .parse import DeviceLike
 from .resolve import resolve
 
-_SHORT_NAMES = {
-    "fp16": torch.float16,
-    "bf16": torch.bfloat16,
-    "fp32": torch.float32,
-    "fp64": torch.float64,
-}
-_LIGHTNING_NAMES = {
-    "16": torch.float16,
-    "16-mixed": torch.float16,
-    "bf16-mixed": torch.bfloat16,
-    "32": torch.float32,
-    "32-true": torch.float32,
-}
 PRECISION_NAMES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
+_SHORT_NAMES = {name: dtype for dtype, name in PRECISION_NAMES.items()} | {"fp64": torch.float64}
+_LIGHTNING = {
+    "16": "fp16",
+    "16-mixed": "fp16",
+    "bf16-mixed": "bf16",
+    "32": "fp32",
+    "32-true": "fp32",
+}
 
 
 def grad_scaler(
@@ -64,7 +59,7 @@ def parse_precision(precision: torch.dtype | str | int) -> torch.dtype | None:
     name = str(precision).strip().lower()
     if name == "auto":
         return None
-    dtype = _LIGHTNING_NAMES.get(name) or _named_dtype(name)
+    dtype = _named_dtype(_LIGHTNING.get(name, name))
     if dtype not in PRECISION_NAMES:
         raise ValueError(
             f"The precision {precision!r} is not supported. Use 'fp32', 'auto', or mixed 'fp16' "
@@ -73,7 +68,7 @@ def parse_precision(precision: torch.dtype | str | int) -> torch.dtype | None:
     return dtype
 
 
-def settle_precision(asked: torch.dtype | None, device: torch.device) -> torch.dtype:
+def choose_precision(asked: torch.dtype | None, device: torch.device) -> torch.dtype:
     """The dtype that was asked for if `device` supports it; for None, its best."""
     supported = _autocast_dtypes(device.type)
     if asked is None:

@@ -18,6 +18,8 @@ DEVICE_VARIABLE = "PLACEWISE_DEVICE"
 class DeviceUnavailableError(RuntimeError):
     """A device that was asked for by name is not present."""
 
+    __module__ = "placewise"
+
 
 class Memory(NamedTuple):
     """The memory of a device, in bytes."""
@@ -26,11 +28,7 @@ class Memory(NamedTuple):
     total: int
 
 
-class Choice(NamedTuple):
-    """What "auto" asks for outside any stage, and the environment variable that said so."""
-
-    request: Request
-    variable: str | None
+Memory.__module__ = "placewise"
 
 
 class _Scope(NamedTuple):
@@ -83,7 +81,7 @@ def synchronize(device: DeviceLike = None) -> None:
     """Wait for the work queued on `device`. Does nothing for the CPU."""
     found = resolve(device)
     if found.type not in UNINDEXED:
-        accelerator.wait(found.type, found.index)
+        accelerator.synchronize(found.type, found.index)
 
 
 def memory(device: DeviceLike = None) -> Memory:
@@ -96,8 +94,8 @@ def memory(device: DeviceLike = None) -> Memory:
     return Memory(*accelerator.free_and_total(found.type, found.index))
 
 
-def choose(*variables: str) -> Choice:
-    """The first of these variables that names a device, else the accelerator, else the CPU."""
+def choose(*variables: str) -> tuple[Request, str | None]:
+    """The first device that a variable names, and that variable; else the accelerator or CPU."""
     for variable in variables:
         text = os.environ.get(variable, "").strip()
         try:
@@ -105,12 +103,12 @@ def choose(*variables: str) -> Choice:
         except ValueError as error:
             raise ValueError(f"{variable}: {error}") from None
         if request is not None:
-            return Choice(request, variable)
-    return Choice(Request(accelerator.accelerator() or "cpu", None), None)
+            return request, variable
+    return Request(accelerator.accelerator() or "cpu", None), None
 
 
 def locate(request: Request, variable: str | None = None) -> torch.device:
-    """The canonical device for a request, which `variable` made if it is given."""
+    """The canonical device for `request`, which came from `variable` if that is given."""
     type, index = request.type or accelerator.accelerator(), request.index_asked
     if type is not None and type in UNINDEXED:
         return torch.device(type)
@@ -125,7 +123,7 @@ def locate(request: Request, variable: str | None = None) -> torch.device:
 
 
 def locate_outside_stages(request: Request, variable: str | None = None) -> torch.device:
-    """As `locate`, blind to any change of the current device that a stage has made."""
+    """As `locate`, ignoring any change of the current device that a stage has made."""
     scope = _scope.get()
     if scope is not None and request.index_asked is None:
         type = request.type or accelerator.accelerator()

@@ -58,12 +58,12 @@ def detect(environ: Mapping[str, str]) -> Launch:
     """The launch that `environ` describes, from one launcher's variables alone."""
     environ = _without_blanks(environ)
     for launcher in _LAUNCHERS:
-        if _started_us(launcher, environ):
+        if _is_launched_by(launcher, environ):
             return _read(launcher, environ)
     return Launch()
 
 
-def meeting_point(launch: Launch, environ: Mapping[str, str]) -> dict[str, str]:
+def master_variables(launch: Launch, environ: Mapping[str, str]) -> dict[str, str]:
     """`MASTER_ADDR` and `MASTER_PORT`, as set or else as every rank can work them out."""
     environ = _without_blanks(environ)
     if launch.launcher is TORCHRUN:
@@ -79,7 +79,7 @@ def _without_blanks(environ: Mapping[str, str]) -> dict[str, str]:
     return {name: value.strip() for name, value in environ.items() if value.strip()}
 
 
-def _started_us(launcher: Launcher, environ: Mapping[str, str]) -> bool:
+def _is_launched_by(launcher: Launcher, environ: Mapping[str, str]) -> bool:
     if launcher is _SRUN:
         return slurm.is_task(environ)
     if launcher is _HYDRA and launcher.local_rank not in environ and _SRUN.rank in environ:

@@ -9,24 +9,19 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 
-from placewise._devices import accelerator
+from placewise._devices import DeviceUnavailableError, accelerator, set_device
 from placewise._devices.accelerator import UNINDEXED
 from placewise._devices.parse import DeviceLike, Request, parse
-from placewise._devices.resolve import (
-    DEVICE_VARIABLE,
-    DeviceUnavailableError,
-    choose,
-    locate,
-    set_device,
-    stage_device,
-)
+from placewise._devices.resolve import DEVICE_VARIABLE, choose, locate, stage_device
 
-from .launchers import TORCHRUN, Launch, detect, meeting_point
+from .launchers import TORCHRUN, Launch, detect, master_variables
 
 
 @dataclass(frozen=True)
 class World:
     """This process's place in its job. As a context manager, it destroys the group on exit."""
+
+    __module__ = "placewise"
 
     rank: int
     size: int
@@ -83,7 +78,7 @@ def init_distributed(
             if launch.size == 1:
                 options["store"] = _private_store()
             else:
-                _export(meeting_point(launch, os.environ), undo)
+                _export(master_variables(launch, os.environ), undo)
         with ExitStack() as unbind:
             if bound.type not in UNINDEXED:
                 unbind.callback(
@@ -110,7 +105,9 @@ def _rank_device(device: DeviceLike, launch: Launch) -> torch.device:
     visible, ranks = accelerator.count(found.type), launch.fewest_local_ranks
     # Schedulers and wrapper scripts can show each task its own GPU; torchrun alone never does.
     is_shared = (
-        launch.launcher is TORCHRUN and launch.local_size and not accelerator.mask(found.type)
+        launch.launcher is TORCHRUN
+        and launch.local_size
+        and not accelerator.visibility_setting(found.type)
     )
     if visible == 1 and not is_shared:
         return found

@@ -2,30 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-
-from placewise._tree.walk import Node
 
 # float8 and float4 tensors are floating too, but mean nothing without their scales.
 CASTABLE = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
 
-class Transfer:
-    """A destination, and the tensors already taken there, by the id of the original."""
+@dataclass(eq=False)
+class Converter:
+    """A device and a dtype. `done` has the tensors converted so far, by the original's id."""
 
-    def __init__(
-        self,
-        device: torch.device | None,
-        dtype: torch.dtype | None = None,
-        non_blocking: bool = False,
-        done: dict[int, Any] | None = None,
-    ) -> None:
-        self.device = device
-        self.dtype = dtype
-        self.non_blocking = non_blocking
-        self.done = {} if done is None else done
+    device: torch.device | None
+    dtype: torch.dtype | None = None
+    non_blocking: bool = False
+    done: dict[int, Any] = field(default_factory=dict)
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor at the destination. The caller keeps `tensor` alive, so its id holds."""
@@ -42,7 +35,7 @@ class Transfer:
         return tensor.to(device=device, dtype=dtype, non_blocking=self.non_blocking)
 
 
-def name_leaf(error: Exception, path: str) -> None:
+def add_path(error: Exception, path: str) -> None:
     """Add the path to the error, keeping its class: callers catch `OutOfMemoryError`."""
     if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
         error.args = (f"{error.args[0]} (while moving {path})",)
@@ -51,9 +44,9 @@ def name_leaf(error: Exception, path: str) -> None:
 
 
 @contextmanager
-def naming(node: Node) -> Iterator[None]:
+def path_in_errors(path: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        name_leaf(error, node.path())
+        add_path(error, path)
         raise

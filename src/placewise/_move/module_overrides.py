@@ -9,53 +9,53 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.nn import Module
 
-from placewise._torch_private import convert_module, converts_itself
+from placewise._torch_private import call_apply, overrides_apply
 from placewise._tree.module_state import slots_of
 
-from .convert import Transfer
+from .convert import Converter
 
 
-class Followers:
-    """Lets such modules catch up, once their parameters and buffers have moved."""
+class ModuleOverrides:
+    """Calls those methods, once the parameters and buffers have moved."""
 
     def __init__(self, modules: Iterable[Module]) -> None:
         self._modules = list({id(module): module for module in modules}.values())
-        self._homes: dict[int, tuple[Module, torch.device]] = {}
-        self._told: list[Module] = []
+        self._origins: dict[int, tuple[Module, torch.device]] = {}
+        self._called_to: list[Module] = []
         self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def follow(self, transfer: Transfer) -> None:
+    def run(self, converter: Converter) -> None:
         for module in self._modules:
-            if converts_itself(module):
-                _convert_the_rest(module, self._recording(module, transfer))
+            if overrides_apply(module):
+                _convert_the_rest(module, self._recording(module, converter))
         for module in self._modules:
-            if transfer.device is not None and _overrides_to(module):
-                self._told.append(module)
-                module.to(transfer.device)
+            if converter.device is not None and _overrides_to(module):
+                self._called_to.append(module)
+                module.to(converter.device)
 
-    def go_back(self) -> None:
-        for module, home in self._homes.values():
-            _convert_the_rest(module, self._returning(home))
-        for module in self._told:
+    def undo(self) -> None:
+        for module, origin in self._origins.values():
+            _convert_the_rest(module, self._returning(origin))
+        for module in self._called_to:
             devices = {slot.tensor.device for slot in slots_of(module, "")}
             if len(devices) == 1:
                 module.to(devices.pop())
 
-    def _recording(self, module: Module, transfer: Transfer) -> Callable[..., torch.Tensor]:
+    def _recording(self, module: Module, converter: Converter) -> Callable[..., torch.Tensor]:
         def convert(tensor: torch.Tensor) -> torch.Tensor:
-            self._homes.setdefault(id(module), (module, tensor.device))
-            moved = transfer.convert(tensor)
+            self._origins.setdefault(id(module), (module, tensor.device))
+            moved = converter.convert(tensor)
             if moved.is_meta:  # Its values could not be copied back.
                 self._originals[id(moved)] = moved, tensor
             return moved
 
         return convert
 
-    def _returning(self, home: torch.device) -> Callable[..., torch.Tensor]:
+    def _returning(self, origin: torch.device) -> Callable[..., torch.Tensor]:
         def convert(tensor: torch.Tensor) -> torch.Tensor:
             if id(tensor) in self._originals:
                 return self._originals[id(tensor)][1]
-            return torch.zeros_like(tensor, device=home) if tensor.is_meta else tensor.to(home)
+            return torch.zeros_like(tensor, device=origin) if tensor.is_meta else tensor.to(origin)
 
         return convert
 
@@ -64,7 +64,7 @@ def _convert_the_rest(module: Module, convert: Callable[[torch.Tensor], torch.Te
     placed = [slot.tensor for slot in slots_of(module, "")]
     placed += [grad for parameter in module.parameters() if (grad := parameter.grad) is not None]
     identities = {id(tensor) for tensor in placed}
-    convert_module(module, lambda tensor: tensor if id(tensor) in identities else convert(tensor))
+    call_apply(module, lambda tensor: tensor if id(tensor) in identities else convert(tensor))
 
 
 def _overrides_to(module: Module) -> bool:

@@ -10,14 +10,14 @@ from torch import Tensor
 from placewise._devices.parse import DeviceLike
 from placewise._devices.precision import floating_dtype
 from placewise._devices.resolve import resolve
-from placewise._tree.classify import ATOMS, Role
-from placewise._tree.rebuild import Copy
+from placewise._tree.classify import TENSORLESS, Category
+from placewise._tree.rebuild import Rebuild
 from placewise._tree.walk import Node, walk
 
-from .convert import CASTABLE, Transfer, name_leaf, naming
+from .convert import CASTABLE, Converter, add_path, path_in_errors
 from .modules import InPlaceMove
 from .to_method import call_to, move_by_method
-from .unopened import warn_if_it_holds_tensors
+from .unknown_types import warn_if_it_holds_tensors
 
 _Data = TypeVar("_Data")
 
@@ -43,7 +43,7 @@ def to_device(
 
     `dtype` casts only float16, bfloat16, float32 and float64 tensors. Containers keep their
     types, order and metadata, and the input is not changed, except that modules and optimizers
-    move in place. With `non_blocking`, a copy to the CPU is still waited for.
+    move in place. With `non_blocking`, a copy to the CPU still blocks.
     """
     try:
         target = _ALWAYS_PRESENT.get(device)
@@ -59,7 +59,7 @@ def to_device(
     done: dict[int, Any] = {}
     moved: _Data | None = _move_plain(data, target, dtype, non_blocking, done, _PLAIN_DEPTH)
     if moved is None:
-        moved = _move_anything(data, Transfer(target, dtype, non_blocking, done))
+        moved = _move_anything(data, Converter(target, dtype, non_blocking, done))
     return moved
 
 
@@ -73,7 +73,7 @@ def _move_plain(
 ) -> Any:
     """A short cut for the usual batch: plain tensors in a few levels of dicts, lists and tuples.
 
-    It gives None at anything else, leaving its work in `done` for the full traversal. `Transfer`
+    It gives None at anything else, leaving its work in `done` for the full traversal. `Converter`
     is written out here because a call for each tensor would double the time.
     """
     cls = type(data)
@@ -103,7 +103,7 @@ def _move_plain(
                     moved = done[identity] = value.to(device, cast, non_blocking)
                 except Exception:  # The full traversal meets it again, and knows the path.
                     return None
-        elif type(value) in ATOMS:
+        elif type(value) in TENSORLESS:
             continue
         elif (moved := done.get(identity := id(value))) is None:
             if depth:
@@ -115,40 +115,40 @@ def _move_plain(
     return tuple(copy) if cls is tuple else copy
 
 
-def _move_anything(data: Any, transfer: Transfer) -> Any:
-    if type(data) in ATOMS:
+def _move_anything(data: Any, converter: Converter) -> Any:
+    if type(data) in TENSORLESS:
         return data
-    nodes = walk([("data", data)], opens=(Role.CONTAINER,))
-    by_role: dict[Role, list[Node]] = {role: [] for role in Role}
+    nodes = walk([("data", data)], enter=(Category.CONTAINER,))
+    by_category: dict[Category, list[Node]] = {category: [] for category in Category}
     for node in nodes.values():
-        by_role[node.kind.role].append(node)
+        by_category[node.kind.category].append(node)
 
-    for node in by_role[Role.UNKNOWN]:
+    for node in by_category[Category.UNKNOWN]:
         warn_if_it_holds_tensors(node)
-    # Owners come first, so that a parameter which also stands alone remains that parameter.
-    in_place = InPlaceMove(transfer)
-    for node in by_role[Role.IN_PLACE]:
+    # Modules come first, so that a parameter which is also in the batch remains that parameter.
+    in_place = InPlaceMove(converter)
+    for node in by_category[Category.MODULE_OR_OPTIMIZER]:
         in_place.prepare(node.value, node.path())
     made = {}
-    for node in by_role[Role.TENSOR]:
+    for node in by_category[Category.TENSOR]:
         try:
-            made[id(node.value)] = transfer(node.value)
+            made[id(node.value)] = converter(node.value)
         except Exception as error:
-            name_leaf(error, node.path())
+            add_path(error, node.path())
             raise
-    copy = Copy(nodes, made)
-    for node in by_role[Role.SELF_MOVING]:
-        with naming(node):
-            made[id(node.value)] = move_by_method(node, transfer, in_place, made)
-    moved = copy.finish(lambda node, container: _tell_device(node, container, transfer.device))
+    copy = Rebuild(nodes, made)
+    for node in by_category[Category.HAS_TO_METHOD]:
+        with path_in_errors(node.path()):
+            made[id(node.value)] = move_by_method(node, converter, in_place, made)
+    moved = copy.finish(lambda node, container: _update_device(node, container, converter.device))
     in_place.commit()
     return moved
 
 
-def _tell_device(node: Node, container: Any, device: torch.device | None) -> Any:
+def _update_device(node: Node, container: Any, device: torch.device | None) -> Any:
     """A container that records its device, as a `TensorDict` does, learns it from its own `to`."""
     if device is None or not callable(getattr(type(container), "to", None)):
         return container
-    with naming(node):
+    with path_in_errors(node.path()):
         recorded = getattr(container, "device", device)
         return container if recorded == device else call_to(container, device)

@@ -11,48 +11,48 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from placewise._tree.classify import Role
-from placewise._tree.rebuild import Copy
+from placewise._tree.classify import Category
+from placewise._tree.rebuild import Rebuild
 from placewise._tree.walk import Node, walk
 
-from .convert import Transfer
+from .convert import Converter
 from .modules import InPlaceMove
 
-_ANYTHING = (Role.CONTAINER, Role.SELF_MOVING, Role.UNKNOWN)
+_ANYTHING = (Category.CONTAINER, Category.HAS_TO_METHOD, Category.UNKNOWN)
 
 
 def move_by_method(
-    node: Node, transfer: Transfer, in_place: InPlaceMove, made: dict[int, Any]
+    node: Node, converter: Converter, in_place: InPlaceMove, made: dict[int, Any]
 ) -> Any:
     """The moved copy of an object, given the copies `made` so far of what encloses it."""
-    enclosing = [id(outer.value) for outer in node.lineage()[:-1]]
+    enclosing = [id(outer.value) for outer in node.from_root()[:-1]]
     parts = {identity: made[identity] for identity in enclosing if identity in made}
     nodes = walk([(node.path(), node.value)], _ANYTHING, skip=enclosing)
-    cast = Transfer(None, transfer.dtype)
+    cast = Converter(None, converter.dtype)
     originals = {}
     for identity, part in nodes.items():
-        if part.kind.role is Role.TENSOR:
+        if part.kind.category is Category.TENSOR:
             parts[identity] = cast(part.value)
             originals[id(parts[identity])] = part.value
-        elif part.kind.role is Role.IN_PLACE and _is_in_plain_sight(part):
+        elif part.kind.category is Category.MODULE_OR_OPTIMIZER and _has_known_parents(part):
             in_place.prepare(part.value, part.path())
-    private = Copy(nodes, parts).finish()
-    if transfer.device is None:
-        return private
-    if private is node.value:
-        private = _shallow_copy(private)
-    moves = _SharedMoves(transfer, originals)
+    duplicate = Rebuild(nodes, parts).finish()
+    if converter.device is None:
+        return duplicate
+    if duplicate is node.value:
+        duplicate = _shallow_copy(duplicate)
+    moves = _SharedMoves(converter, originals)
     try:
         with moves:
-            moved = call_to(private, transfer.device)
+            moved = call_to(duplicate, converter.device)
     finally:
         for tensor, values in moves.overwritten.values():
             tensor.data = values
     if not moves.overwritten:
         return moved
     # The method assigned to `.data` of the input's own tensors, which now have their values back.
-    replaced = {identity: transfer(originals[identity]) for identity in moves.overwritten}
-    return Copy(walk([("", moved)], _ANYTHING, skip=enclosing), replaced).finish()
+    replaced = {identity: converter(originals[identity]) for identity in moves.overwritten}
+    return Rebuild(walk([("", moved)], _ANYTHING, skip=enclosing), replaced).finish()
 
 
 def call_to(value: Any, device: torch.device) -> Any:
@@ -60,9 +60,9 @@ def call_to(value: Any, device: torch.device) -> Any:
     return value if moved is None else moved
 
 
-def _is_in_plain_sight(node: Node) -> bool:
-    """Whether no unknown object, such as a trainer that the batch refers to, stands in the way."""
-    return all(outer.kind.role is not Role.UNKNOWN for outer in node.lineage())
+def _has_known_parents(node: Node) -> bool:
+    """Whether no unknown object, such as a trainer that the batch refers to, encloses it."""
+    return all(outer.kind.category is not Category.UNKNOWN for outer in node.from_root())
 
 
 def _shallow_copy(value: Any) -> Any:
@@ -73,11 +73,11 @@ def _shallow_copy(value: Any) -> Any:
 
 
 class _SharedMoves(TorchFunctionMode):
-    """Sends the method's `tensor.to(device)` calls through the transfer, so each happens once."""
+    """Sends the method's `tensor.to(device)` calls through the converter, so each happens once."""
 
-    def __init__(self, transfer: Transfer, originals: dict[int, torch.Tensor]) -> None:
+    def __init__(self, converter: Converter, originals: dict[int, torch.Tensor]) -> None:
         super().__init__()
-        self._transfer = transfer
+        self._converter = converter
         self._originals = originals
         self.overwritten: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -94,9 +94,9 @@ class _SharedMoves(TorchFunctionMode):
             self.overwritten.setdefault(id(args[0]), (args[0], args[0].data))
         elif name == "to":
             device = args[1] if len(args) > 1 else kwargs.get("device")
-            if isinstance(device, torch.device) and device == self._transfer.device:
-                original, done = self._originals[id(args[0])], self._transfer.done
+            if isinstance(device, torch.device) and device == self._converter.device:
+                original, done = self._originals[id(args[0])], self._converter.done
                 if id(original) not in done:
-                    done[id(original)] = self._transfer.convert(args[0])
+                    done[id(original)] = self._converter.convert(args[0])
                 return done[id(original)]
         return func(*args, **kwargs)

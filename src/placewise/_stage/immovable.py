@@ -4,12 +4,12 @@ import sys
 
 import torch
 
-from placewise._tree.module_state import Owner, slots_of, submodules
+from placewise._tree.module_state import ModuleOrOptimizer, slots_of, submodules
 
 _DTENSOR = ("torch.distributed.tensor", "DTensor")
 
 
-def refuse_if_pinned(owner: Owner, device: torch.device) -> None:
+def refuse_if_immovable(owner: ModuleOrOptimizer, device: torch.device) -> None:
     """Raise if `owner` is sharded or offloaded, unless it is on `device` already."""
     slots = slots_of(owner, type(owner).__name__)
     if all(slot.tensor.device == device for slot in slots):
@@ -17,7 +17,7 @@ def refuse_if_pinned(owner: Owner, device: torch.device) -> None:
     reasons = [
         *(f"{slot.path} is sharded" for slot in slots if _is_a(slot.tensor, *_DTENSOR)),
         *(f"{slot.path} is offloaded, or has no values" for slot in slots if slot.tensor.is_meta),
-        *filter(None, map(_why_pinned, submodules(owner))),
+        *filter(None, map(_why_immovable, submodules(owner))),
     ]
     if reasons:
         raise ValueError(
@@ -26,7 +26,7 @@ def refuse_if_pinned(owner: Owner, device: torch.device) -> None:
         )
 
 
-def _why_pinned(module: torch.nn.Module) -> str | None:
+def _why_immovable(module: torch.nn.Module) -> str | None:
     name = type(module).__name__
     if _is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel", "FSDPModule"):
         return f"{name} is sharded by FSDP"

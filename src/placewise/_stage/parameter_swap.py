@@ -1,8 +1,8 @@
-"""Taking one parameter to another device and back, unnoticed by whoever holds it.
+"""Moving one parameter to another device and back, with its hooks intact.
 
 `parameter.data = ...` across devices resets the gradient accumulator, on which DDP has its hooks:
 the ranks would then drift apart in silence. So the parameter's contents are swapped out whole and
-parked, and on return are swapped in again and given the new values.
+kept, and on return are swapped in again and given the new values.
 """
 
 from weakref import WeakValueDictionary, ref
@@ -10,14 +10,14 @@ from weakref import WeakValueDictionary, ref
 import torch
 
 from placewise._move.modules import replace_values
-from placewise._torch_private import is_wrapper, swap_contents
+from placewise._torch_private import has_inner_tensors, swap_contents
 
 # The contents that a parameter had on an earlier trip, for as long as something else holds them.
 # A DDP wrapper built during that trip does, and works again only if the same contents return.
 _earlier: WeakValueDictionary[tuple[int, torch.device], torch.Tensor] = WeakValueDictionary()
 
 
-class Parked:
+class SwappedParameter:
     """Moves a parameter to `device`, and keeps its former contents."""
 
     def __init__(self, parameter: torch.Tensor, device: torch.device) -> None:
@@ -40,13 +40,13 @@ class Parked:
         parameter, away = self._parameter, self._contents
         swap_contents(parameter, away)
         if keep_changes and not away.is_meta:
-            grad, home = away.grad, parameter.device
+            grad, origin = away.grad, parameter.device
             if grad is not None:
                 # The old gradient may be a view of a DDP bucket, or may have been kept by the user.
                 is_same = self._grad_taken is not None and self._grad_taken() is grad
-                grad = brought_back(grad, parameter.grad if is_same else None, home)
+                grad = copied_back(grad, parameter.grad if is_same else None, origin)
             before = parameter.data
-            if (values := brought_back(away.data, before, home)) is not before:
+            if (values := copied_back(away.data, before, origin)) is not before:
                 replace_values(parameter, values, grad)
             parameter.grad = grad
             if parameter.requires_grad != away.requires_grad:
@@ -56,12 +56,12 @@ class Parked:
         _earlier[id(parameter), away.device] = away
 
 
-def brought_back(
-    values: torch.Tensor, original: torch.Tensor | None, home: torch.device
+def copied_back(
+    values: torch.Tensor, original: torch.Tensor | None, origin: torch.device
 ) -> torch.Tensor:
-    """`values` at `home`: in the memory of `original` if they fit, so that its views see them."""
+    """`values` on `origin`: in `original`'s memory if they fit, so that its views see them."""
     if original is None or not _can_overwrite(original, values):
-        return values.to(home)
+        return values.to(origin)
     with torch.inference_mode(original.is_inference()):
         # `.data` leaves the version alone, so a backward pass that is pending can still run.
         original.data.copy_(values.data)
@@ -72,7 +72,7 @@ def _can_overwrite(target: torch.Tensor, values: torch.Tensor) -> bool:
     for tensor in (target, values):
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             return False
-    if is_wrapper(target) or (target.shape, target.dtype) != (values.shape, values.dtype):
+    if has_inner_tensors(target) or (target.shape, target.dtype) != (values.shape, values.dtype):
         return False
     is_expanded = any(
         n > 1 and step == 0 for n, step in zip(target.shape, target.stride(), strict=True)

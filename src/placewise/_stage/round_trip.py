@@ -1,4 +1,4 @@
-"""The stay of modules and optimizers on a stage's device."""
+"""Moving modules and optimizers to a stage's device, and back."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -6,85 +6,82 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from placewise._move.convert import Transfer, name_leaf
-from placewise._move.module_overrides import Followers
+from placewise._move.convert import Converter, path_in_errors
+from placewise._move.module_overrides import ModuleOverrides
 from placewise._move.modules import outside_autograd, replace_values
-from placewise._tree.module_state import Owner, Slot, slots_of, submodules
+from placewise._tree.module_state import ModuleOrOptimizer, Slot, slots_of, submodules
 
-from .immovable import refuse_if_pinned
-from .parameter_swap import Parked, brought_back
+from .immovable import refuse_if_immovable
+from .parameter_swap import SwappedParameter, copied_back
 
 _lock = threading.RLock()
-_active: list["_Visit"] = []
+_active: list["_RoundTrip"] = []
 
 
 @contextmanager
-def visiting(owners: Sequence[Owner], device: torch.device) -> Iterator[None]:
+def moved_temporarily(owners: Sequence[ModuleOrOptimizer], device: torch.device) -> Iterator[None]:
     """Keep `owners` on `device` for the length of the block."""
     with _lock, outside_autograd():
-        visit = _Visit(owners, device)
-        if any(other.device != device for other in visit.in_other_threads()):
+        trip = _RoundTrip(owners, device)
+        if any(other.device != device for other in trip.in_other_threads()):
             raise RuntimeError(
                 f"Cannot move to {device} a model that a stage in another thread is using on "
                 "another device. Wait for that stage to end, or give this thread a copy."
             )
-        visit.arrive()
-        _active.append(visit)
+        trip.start()
+        _active.append(trip)
     try:
         yield
     finally:
         with _lock, outside_autograd():
-            _active.remove(visit)
-            visit.end()
+            _active.remove(trip)
+            trip.end()
 
 
-class _Visit:
-    def __init__(self, owners: Sequence[Owner], device: torch.device) -> None:
+class _RoundTrip:
+    def __init__(self, owners: Sequence[ModuleOrOptimizer], device: torch.device) -> None:
         self.device = device
         self._thread = threading.get_ident()
         self._owners = owners
         self._slots = self._current_slots()  # These keep alive the tensors whose ids are keys.
-        self._homes = {id(slot.tensor): slot.tensor.device for slot in self._slots}
-        self._parked: dict[int, Parked] = {}
+        self._origins = {id(slot.tensor): slot.tensor.device for slot in self._slots}
+        self._swapped: dict[int, SwappedParameter] = {}
         self._copies: dict[int, torch.Tensor] = {}  # Of buffers and state, by the original's id.
-        self._followers = Followers(module for owner in owners for module in submodules(owner))
-        self._inherited: list[_Visit] = []
+        self._overrides = ModuleOverrides(part for owner in owners for part in submodules(owner))
+        self._left_to_us: list[_RoundTrip] = []
 
-    def in_other_threads(self) -> list["_Visit"]:
-        """The visits of other threads that share a tensor with this one."""
+    def in_other_threads(self) -> list["_RoundTrip"]:
+        """The trips of other threads that share a tensor with this one."""
         return [
             other
             for other in _active
-            if other._thread != self._thread and not other._homes.keys().isdisjoint(self._homes)
+            if other._thread != self._thread and not other._origins.keys().isdisjoint(self._origins)
         ]
 
-    def arrive(self) -> None:
+    def start(self) -> None:
         for owner in self._owners:
-            refuse_if_pinned(owner, self.device)
+            refuse_if_immovable(owner, self.device)
         try:
             for slot in self._slots:
-                try:
+                with path_in_errors(slot.path):
                     self._move_in(slot)
-                except Exception as error:
-                    name_leaf(error, slot.path)
-                    raise
-            # With nothing to move there is nothing to follow, unless all is in plain attributes.
-            if self._parked or self._copies or not self._slots:
-                self._followers.follow(Transfer(self.device))
+            # If nothing moved, only a module with all its state in plain attributes has work left.
+            if self._swapped or self._copies or not self._slots:
+                self._overrides.run(Converter(self.device))
         except BaseException:
             self._undo()
             raise
 
     def end(self) -> None:
-        """Leave, or if another thread is still using the tensors, have it do that for us."""
+        """Move back, or if another thread is still using the tensors, leave that to it."""
         if others := self.in_other_threads():
-            others[0]._inherited.append(self)
+            others[0]._left_to_us.append(self)
             return
         with ExitStack() as later:
-            for visit in self._inherited:
-                visit._thread = self._thread
-                later.callback(visit.end)
-            self._leave()
+            for trip in self._left_to_us:
+                trip._thread = self._thread
+                later.callback(trip.end)
+            self._move_back()
 
     def _current_slots(self) -> list[Slot]:
         slots = []
@@ -95,11 +92,11 @@ class _Visit:
 
     def _move_in(self, slot: Slot) -> None:
         tensor = slot.tensor
-        if self._homes[id(tensor)] == self.device:
+        if self._origins[id(tensor)] == self.device:
             return
-        if slot.is_parameter and id(tensor) not in self._parked:
-            self._parked[id(tensor)] = Parked(tensor, self.device)
-        if id(tensor) in self._parked:
+        if slot.is_parameter and id(tensor) not in self._swapped:
+            self._swapped[id(tensor)] = SwappedParameter(tensor, self.device)
+        if id(tensor) in self._swapped:
             slot.put(tensor)  # A scripted module holds the contents, not the Python object.
             return
         if id(tensor) not in self._copies:
@@ -107,20 +104,20 @@ class _Visit:
         slot.put(self._copies[id(tensor)])
 
     def _undo(self) -> None:
-        for parked in self._parked.values():
-            parked.restore(keep_changes=False)
+        for swapped in self._swapped.values():
+            swapped.restore(keep_changes=False)
         for slot in self._slots:
             slot.put(slot.tensor)
-        self._followers.go_back()
+        self._overrides.undo()
 
-    def _leave(self) -> None:
+    def _move_back(self) -> None:
         slots = self._current_slots()
-        # One failure must not strand the other tensors. The callbacks run last to first.
+        # One failure must not stop the other tensors from moving back. These run last to first.
         with ExitStack() as steps:
-            steps.callback(self._followers.go_back)
+            steps.callback(self._overrides.undo)
             steps.callback(self._return_slots, slots)
-            for parked in self._parked.values():
-                steps.callback(parked.restore, keep_changes=True)
+            for swapped in self._swapped.values():
+                steps.callback(swapped.restore, keep_changes=True)
 
     def _return_slots(self, slots: list[Slot]) -> None:
         by_place = {(id(slot.table), slot.key): slot.tensor for slot in self._slots}
@@ -144,42 +141,42 @@ class _Visit:
         for owner in self._owners:
             if isinstance(owner, torch.optim.Optimizer):
                 for slot in slots_of(owner, ""):
-                    parameter = slot.follows
+                    parameter = slot.state_of
                     if parameter is not None and slot.tensor.is_meta and not parameter.is_meta:
                         owner.state.pop(parameter, None)
 
     def _return(
         self, slot: Slot, original: torch.Tensor | None, former: torch.Tensor | None
     ) -> torch.Tensor:
-        """The tensor of `slot` at home. It is a copy of `original`, or has replaced `former`."""
+        """The tensor of `slot` moved back. It is a copy of `original`, or has replaced `former`."""
         tensor = slot.tensor
-        home = self._home(slot, original, former)
-        if tensor.device == home:
+        origin = self._origin(slot, original, former)
+        if tensor.device == origin:
             return tensor
         if tensor.is_meta:
             return next((each for each in (original, former) if each is not None), tensor)
         if not slot.is_parameter:
-            return brought_back(tensor, original, home)
-        grad = None if tensor.grad is None else tensor.grad.to(home)
-        replace_values(tensor, tensor.data.to(home), grad)
+            return copied_back(tensor, original, origin)
+        grad = None if tensor.grad is None else tensor.grad.to(origin)
+        replace_values(tensor, tensor.data.to(origin), grad)
         return tensor
 
-    def _home(
+    def _origin(
         self, slot: Slot, original: torch.Tensor | None, former: torch.Tensor | None
     ) -> torch.device:
         for known in (slot.tensor, original):
-            if id(known) in self._homes:
-                return self._homes[id(known)]
-        if slot.follows is not None:
-            return slot.follows.device  # The parameter has gone home already.
+            if id(known) in self._origins:
+                return self._origins[id(known)]
+        if slot.state_of is not None:
+            return slot.state_of.device  # The parameter has moved back already.
         if former is not None:
-            return self._homes[id(former)]
+            return self._origins[id(former)]
         if slot.tensor.device != self.device:
             return slot.tensor.device
-        # A tensor added during the visit goes with the nearest one that was there before.
+        # A tensor added inside the block goes with the nearest one that was there before.
         path = slot.path
         while path := path.rpartition(".")[0]:
             for neighbour in self._slots:
                 if neighbour.path.startswith(f"{path}."):
-                    return self._homes[id(neighbour.tensor)]
+                    return self._origins[id(neighbour.tensor)]
         return self.device

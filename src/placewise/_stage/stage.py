@@ -11,16 +11,16 @@ import torch
 from placewise._devices.parse import DeviceLike, parse
 from placewise._devices.precision import (
     PRECISION_NAMES,
+    choose_precision,
     grad_scaler,
     parse_precision,
-    settle_precision,
 )
 from placewise._devices.resolve import DEVICE_VARIABLE, choose, locate_outside_stages, made_current
 from placewise._move.to_device import to_device
-from placewise._tree.module_state import Owner
+from placewise._tree.module_state import ModuleOrOptimizer
 
-from . import step
-from .round_trip import visiting
+from .round_trip import moved_temporarily
+from .step import StepResult, step
 
 _Batch = TypeVar("_Batch")
 
@@ -32,6 +32,8 @@ class Stage:
     current accelerator, else the CPU. `precision` is "fp32", mixed "fp16" or "bf16", or "auto" for
     the device's best. `scaler_options`, such as `init_scale`, go to the gradient scaler.
     """
+
+    __module__ = "placewise"
 
     def __init__(
         self,
@@ -52,7 +54,7 @@ class Stage:
 
     @cached_property
     def device(self) -> torch.device:
-        """Settled on first use, so a stage made before `init_distributed` gets its rank's GPU."""
+        """Chosen on first use, so a stage made before `init_distributed` gets its rank's GPU."""
         if self._request is not None:
             return locate_outside_stages(self._request)
         variable = f"PLACEWISE_{re.sub(r'[^A-Z0-9]', '_', self.name.strip().upper())}_DEVICE"
@@ -61,7 +63,7 @@ class Stage:
     @cached_property
     def dtype(self) -> torch.dtype:
         """The type in which `autocast` computes. Weights stay as they are."""
-        return settle_precision(self._precision, self.device)
+        return choose_precision(self._precision, self.device)
 
     @cached_property
     def scaler(self) -> torch.amp.GradScaler:
@@ -69,21 +71,21 @@ class Stage:
         return grad_scaler(self.device, self.dtype, **self._scaler_options)
 
     @contextmanager
-    def using(self, *modules_and_optimizers: Owner) -> Iterator[Self]:
+    def using(self, *modules_and_optimizers: ModuleOrOptimizer) -> Iterator[Self]:
         """Move these to the stage's device, and make it current and the meaning of "auto".
 
         On exit or error each tensor goes back to where it was, with its new values.
         """
         for owner in modules_and_optimizers:
-            if not isinstance(owner, torch.nn.Module | torch.optim.Optimizer):
+            if not isinstance(owner, ModuleOrOptimizer):
                 raise TypeError(
                     f"using takes modules and optimizers, one to an argument, not "
                     f"{type(owner).__name__}. Move data with batches or to_device."
                 )
-        with made_current(self.device), visiting(modules_and_optimizers, self.device):
+        with made_current(self.device), moved_temporarily(modules_and_optimizers, self.device):
             yield self
 
-    def batches(self, loader: Iterable[_Batch], *, non_blocking: bool = True) -> "_Batches[_Batch]":
+    def batches(self, loader: Iterable[_Batch], *, non_blocking: bool = True) -> Iterable[_Batch]:
         """The batches of `loader` on the stage's device. It has a `len` if `loader` has."""
         if not isinstance(loader, Iterable) and not hasattr(loader, "__getitem__"):
             raise TypeError(f"batches takes an iterable of batches, not {type(loader).__name__}.")
@@ -109,13 +111,13 @@ class Stage:
         *optimizers: torch.optim.Optimizer,
         max_norm: float | None = None,
         closure: Callable[[], Any] | None = None,
-    ) -> step.StepResult:
+    ) -> StepResult:
         """Unscale, clip, step each optimizer, update the scaler once and clear the gradients.
 
         `max_norm` limits the joint norm of all the optimizers' gradients. The result has that norm
         as `grad_norm`, and is false if fp16 overflow skipped the step.
         """
-        return step.step(self.scaler, optimizers, max_norm, closure)
+        return step(self.scaler, optimizers, max_norm, closure)
 
     def state_dict(self) -> dict[str, Any]:
         """The scaler's state, as plain numbers. It is empty unless the precision is fp16."""
@@ -132,7 +134,7 @@ class Stage:
         self.scaler.load_state_dict(dict(state))
 
     def __repr__(self) -> str:
-        # Printing a stage must not settle its device.
+        # Printing a stage must not choose its device.
         device = vars(self).get("device") or self._request or "auto"
         dtype = vars(self).get("dtype") or self._precision
         precision = "auto" if dtype is None else PRECISION_NAMES[dtype]

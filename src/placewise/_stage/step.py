@@ -11,10 +11,12 @@ from torch.optim import Optimizer
 
 
 class StepResult:
-    """False if float16 overflow made an optimizer skip the step. Asking waits for the device.
+    """False if float16 overflow made an optimizer skip the step. Asking syncs with the device.
 
     `grad_norm` is the norm of all gradients before clipping, as a tensor; None without `max_norm`.
     """
+
+    __module__ = "placewise"
 
     def __init__(self, grad_norm: torch.Tensor | None, overflowed: torch.Tensor | None) -> None:
         self.grad_norm = grad_norm
@@ -68,8 +70,8 @@ def _check_arguments(
             "A closure cannot be used with fp16: its gradients would reach the optimizer scaled. "
             "Use precision='bf16' or 'fp32'."
         )
-    if len(optimizers) > 1 and len(_trained(*optimizers)) < sum(
-        len(_trained(optimizer)) for optimizer in optimizers
+    if len(optimizers) > 1 and len(_with_grads(*optimizers)) < sum(
+        len(_with_grads(optimizer)) for optimizer in optimizers
     ):
         raise ValueError(
             "These optimizers share a parameter, whose gradient fp16 would unscale twice. "
@@ -84,7 +86,7 @@ def _plain_step(
 
     def clip() -> None:
         if max_norm is not None:
-            parameters = _trained(*optimizers)
+            parameters = _with_grads(*optimizers)
             result.grad_norm = _norm(parameters)
             clip_grads_with_norm_(parameters, max_norm, result.grad_norm)
 
@@ -108,14 +110,14 @@ def _scaled_step(
     scaler: GradScaler, optimizers: Sequence[Optimizer], max_norm: float | None
 ) -> StepResult:
     # The scaler refuses an optimizer with no gradients, which has nothing to do anyway.
-    active = [optimizer for optimizer in optimizers if _trained(optimizer)]
+    active = [optimizer for optimizer in optimizers if _with_grads(optimizer)]
     if not active:
         return StepResult(None if max_norm is None else _norm([]), None)
     grad_norm = None if max_norm is None else _unscale_and_clip(scaler, active, max_norm)
     for optimizer in active:
         scaler.step(optimizer)
-    # The scale shrinks on overflow. Scaling a one reads it without `get_scale`'s wait.
-    one = torch.ones((), dtype=torch.float32, device=_trained(active[0])[0].device)
+    # The scale shrinks on overflow. Scaling a one reads it without `get_scale`'s sync.
+    one = torch.ones((), dtype=torch.float32, device=_with_grads(active[0])[0].device)
     before = scaler.scale(one)
     scaler.update()
     after = scaler.scale(one)
@@ -132,19 +134,19 @@ def _unscale_and_clip(
             # The scaler has no public way to ask whether the caller has unscaled.
             if "already been called" not in str(error):
                 raise
-    parameters = _trained(*optimizers)
+    parameters = _with_grads(*optimizers)
     total = divisor = _norm(parameters)
     if len(optimizers) > 1:
         # Each optimizer skips on its own overflow only. One that goes ahead must not have its
         # gradients divided by another's inf or nan.
-        norms = torch.stack([_norm(_trained(each)).to(total) for each in optimizers])
+        norms = torch.stack([_norm(_with_grads(each)).to(total) for each in optimizers])
         finite = torch.linalg.vector_norm(norms.nan_to_num(nan=0.0, posinf=0.0))
         divisor = torch.where(total.isfinite(), total, finite)
     clip_grads_with_norm_(parameters, max_norm, divisor)
     return total
 
 
-def _trained(*optimizers: Optimizer) -> list[torch.Tensor]:
+def _with_grads(*optimizers: Optimizer) -> list[torch.Tensor]:
     """The parameters that have gradients, each once."""
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     found = {id(p): p for group in groups for p in group["params"] if p.grad is not None}

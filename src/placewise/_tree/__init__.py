@@ -1,1 +1,3 @@
-"""Finding the tensors in a batch or a module, and rebuilding it round new ones."""
+"""Finding the tensors in a batch or a module, and rebuilding it around new ones."""
+
+from .walk import register as register

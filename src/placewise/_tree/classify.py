@@ -15,43 +15,29 @@ from placewise._torch_private import pytree_node
 from .containers import Layout, PytreeLayout, layout_of
 
 # Values with nothing to move, by exact type.
-ATOMS = frozenset(
-    {
-        str,
-        bytes,
-        int,
-        float,
-        complex,
-        bool,
-        type(None),
-        range,
-        type({}.keys()),
-        torch.Size,
-        torch.dtype,
-        torch.device,
-    }
-)
+_SCALARS = (str, bytes, int, float, complex, bool, type(None))
+TENSORLESS = frozenset({*_SCALARS, range, type({}.keys()), torch.Size, torch.dtype, torch.device})
 registered: WeakSet[type] = WeakSet()
 
 
-class Role(enum.IntEnum):
+class Category(enum.IntEnum):
     TENSOR = enum.auto()
-    IN_PLACE = enum.auto()  # A module or an optimizer.
+    MODULE_OR_OPTIMIZER = enum.auto()
     CONTAINER = enum.auto()
-    SELF_MOVING = enum.auto()  # No container that we know, but it has a `to` method.
+    HAS_TO_METHOD = enum.auto()  # And is no container that we know.
     UNKNOWN = enum.auto()
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Kind:
-    role: Role
-    layout: Layout | None = None  # None if instances cannot be opened.
+    category: Category
+    layout: Layout | None = None  # None if the contents of instances cannot be read.
 
 
 def kind_of(value: object) -> Kind:
     cls: type = type(value)
     kind = kind_of_type(cls)
-    if kind.role is not Role.UNKNOWN:
+    if kind.category is not Category.UNKNOWN:
         return kind
     # Asked each time, since a type may be registered with pytree after we first meet it.
     node = pytree_node(cls)
@@ -61,23 +47,23 @@ def kind_of(value: object) -> Kind:
         # Unflattening runs a constructor, which a copy by attributes avoids.
         held = {id(attribute) for _, attribute in kind.layout.attributes(value)}
         if held and all(id(child) in held for child in node.flatten_fn(value)[0]):
-            return Kind(Role.CONTAINER, kind.layout)
-    return Kind(Role.CONTAINER, PytreeLayout(cls, node))
+            return Kind(Category.CONTAINER, kind.layout)
+    return Kind(Category.CONTAINER, PytreeLayout(cls, node))
 
 
 @functools.lru_cache(maxsize=1024)
 def kind_of_type(cls: type) -> Kind:
     if issubclass(cls, torch.Tensor):
-        return Kind(Role.TENSOR)
+        return Kind(Category.TENSOR)
     if issubclass(cls, (torch.nn.Module, torch.optim.Optimizer)):
-        return Kind(Role.IN_PLACE)
+        return Kind(Category.MODULE_OR_OPTIMIZER)
     layout = layout_of(cls)
     if layout is not None and _is_container(cls):
-        return Kind(Role.CONTAINER, layout)
+        return Kind(Category.CONTAINER, layout)
     # NumPy-like quantities (astropy, pint) have a `to` that converts units.
     if callable(getattr(cls, "to", None)) and not hasattr(cls, "__array_ufunc__"):
-        return Kind(Role.SELF_MOVING, layout)
-    return Kind(Role.UNKNOWN, layout)
+        return Kind(Category.HAS_TO_METHOD, layout)
+    return Kind(Category.UNKNOWN, layout)
 
 
 def _is_container(cls: type) -> bool:

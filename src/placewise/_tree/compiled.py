@@ -1,7 +1,7 @@
 """The devices of a call's tensors, found in a way that `torch.compile` can trace.
 
-Dynamo cannot follow the shared traversal, which goes by `id` and by descriptors. The choice of what
-to open is still made by `_kinds`. All this runs while compiling, and leaves nothing in the graph.
+Dynamo cannot run the shared traversal, which goes by `id` and by descriptors. `classify` still
+decides what is a container. All this runs while compiling, and leaves nothing in the graph.
 """
 
 import dataclasses
@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-from placewise._torch_private import constant_when_compiled, pytree_node
+from placewise._torch_private import PLAIN, constant_when_compiled, module_tensors, pytree_node
 
-from .classify import Role, kind_of_type
-from .module_state import loose_tensors
+from .classify import Category, kind_of_type
 
 # Older dynamos cannot list the attributes of an object, and a miss is better than a graph break.
 _LISTS_ATTRIBUTES = torch.__version__ >= "2.13"
@@ -32,9 +31,8 @@ def traced_devices(values: list[Any], enclosing: tuple[Any, ...] = ()) -> list[t
 
 def _children(value: Any) -> list[Any]:
     if isinstance(value, torch.nn.Module):
-        modules = value.modules() if _LISTS_ATTRIBUTES else []
-        loose = [tensor for module in modules for _, tensor in loose_tensors(module)]
-        return [*value.parameters(), *value.buffers(), *loose]
+        plain = module_tensors(value, PLAIN) if _LISTS_ATTRIBUTES else ()
+        return [*value.parameters(), *value.buffers(), *[found[2] for found in plain]]
     if isinstance(value, torch.optim.Optimizer):
         return [group["params"] for group in value.param_groups]
     if isinstance(value, PackedSequence):
@@ -43,8 +41,8 @@ def _children(value: Any) -> list[Any]:
         return list(value.values())
     if isinstance(value, (list, tuple, set, frozenset)):
         return list(value)
-    is_opened, has_dict, names = _attributes_to_open(type(value))
-    if is_opened:
+    has_attributes, has_dict, names = _attributes_to_read(type(value))
+    if has_attributes:
         attributes = list(value.__dict__.values()) if has_dict and _LISTS_ATTRIBUTES else []
         return attributes + [getattr(value, name, None) for name in names]
     node = pytree_node(type(value))
@@ -52,9 +50,9 @@ def _children(value: Any) -> list[Any]:
 
 
 @constant_when_compiled
-def _attributes_to_open(cls: type) -> tuple[bool, bool, tuple[str, ...]]:
+def _attributes_to_read(cls: type) -> tuple[bool, bool, tuple[str, ...]]:
     kind = kind_of_type(cls)
-    if kind.layout is None or kind.role is Role.UNKNOWN or pytree_node(cls) is not None:
+    if kind.layout is None or kind.category is Category.UNKNOWN or pytree_node(cls) is not None:
         return False, False, ()
     if dataclasses.is_dataclass(cls):
         # Declared fields can be read by every dynamo.

@@ -1,4 +1,4 @@
-"""Opening and copying an object, which is taken to be its items and its attributes.
+"""Reading and copying an object, which is taken to be its items and its attributes.
 
 Copies are made below the class's own code, with the methods of the built-in type that it derives
 from, so no constructor, validator or setter runs.
@@ -28,7 +28,7 @@ _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class written in 
 
 
 class Layout:
-    """Opens and copies instances of a class written in Python, or of a built-in container."""
+    """Reads and copies instances of a class written in Python, or of a built-in container."""
 
     def __init__(self, cls: type, base: Any) -> None:
         self.base = base
@@ -98,14 +98,14 @@ class _Packed(Layout):
         return super().fill(value, copy, [items[0], (1, value.batch_sizes), *items[1:]], attributes)
 
 
-class _Record(Layout):
+class _StructSequence(Layout):
     """A named tuple written in C, such as the result of `torch.max`."""
 
     def fill(self, value: Any, copy: Any, items: Entries, attributes: Entries) -> Any:
         return type(value)([item for _, item in items])
 
 
-class _Proxy(Layout):
+class _MappingProxy(Layout):
     """A read-only view of a mapping."""
 
     def items(self, value: Any) -> Entries:
@@ -118,7 +118,7 @@ class _Proxy(Layout):
         return types.MappingProxyType(dict(items))
 
 
-class _View(_Proxy):
+class _DictView(_MappingProxy):
     """The values or items of a dict."""
 
     def items(self, value: Any) -> Entries:
@@ -150,13 +150,13 @@ def layout_of(cls: type) -> Layout | None:
     if issubclass(cls, (*CODE, enum.Enum)):
         return None
     if cls is types.MappingProxyType:
-        return _Proxy(cls, object)
+        return _MappingProxy(cls, object)
     if cls in _VIEWS:
-        return _View(cls, object)
+        return _DictView(cls, object)
     if issubclass(cls, PackedSequence):
         return _Packed(cls, tuple)
     if issubclass(cls, tuple) and hasattr(cls, "n_sequence_fields"):
-        return _Record(cls, tuple)
+        return _StructSequence(cls, tuple)
     # The first type written in C decides what an instance stores.
     native = next(
         parent

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from placewise._torch_private import buffers_of, parameters_of
+from placewise._torch_private import REGISTERED, module_tensors
 
-Owner: TypeAlias = torch.nn.Module | torch.optim.Optimizer
+ModuleOrOptimizer: TypeAlias = torch.nn.Module | torch.optim.Optimizer
 
-# What torch's optimizers keep on the CPU unless fused or capturable, to read it without a wait.
+# What torch's optimizers keep on the CPU unless fused or capturable, to read it without a sync.
 # See "special device hosting for step" in torch/optim/adam.py; NAdam adds `mu_product`.
 _HOST_STATE = ("step", "mu_product")
 
@@ -22,43 +22,22 @@ class Slot(NamedTuple):
     tensor: torch.Tensor
     path: str
     is_parameter: bool = False
-    follows: torch.Tensor | None = None  # The parameter, if this is an optimizer's state for it.
+    state_of: torch.Tensor | None = None  # The parameter, if this is an optimizer's state for it.
     keeps_dtype: bool = False
 
     def put(self, tensor: torch.Tensor) -> None:
         self.table[self.key] = tensor
 
 
-def slots_of(owner: Owner, path: str) -> list[Slot]:
+def slots_of(owner: ModuleOrOptimizer, path: str) -> list[Slot]:
     """The places of the tensors that move with `owner`. A tied tensor has several."""
     if isinstance(owner, torch.nn.Module):
-        return list(_module_slots(owner, path))
+        return [Slot(*found) for found in module_tensors(owner, REGISTERED, path)]
     return list(_optimizer_slots(owner, path))
 
 
-def submodules(owner: Owner) -> list[torch.nn.Module]:
+def submodules(owner: ModuleOrOptimizer) -> list[torch.nn.Module]:
     return list(owner.modules()) if isinstance(owner, torch.nn.Module) else []
-
-
-def loose_tensors(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
-    """The module's own plain tensor attributes, which `Module.to` leaves behind."""
-    parameters = parameters_of(module)
-    return [
-        (name, value)
-        for name, value in vars(module).items()
-        if isinstance(value, torch.Tensor)
-        # Pruning, spectral_norm and weight_norm remake these from parameters in each forward pass.
-        and f"{name}_orig" not in parameters
-        and f"{name}_v" not in parameters
-    ]
-
-
-def _module_slots(root: torch.nn.Module, path: str) -> Iterator[Slot]:
-    for prefix, module in root.named_modules(prefix=path):
-        for table, is_parameter in (parameters_of(module), True), (buffers_of(module), False):
-            for name, tensor in table.items():
-                if tensor is not None:
-                    yield Slot(table, name, tensor, f"{prefix}.{name}", is_parameter)
 
 
 def _optimizer_slots(optimizer: torch.optim.Optimizer, path: str) -> Iterator[Slot]:
@@ -72,7 +51,7 @@ def _optimizer_slots(optimizer: torch.optim.Optimizer, path: str) -> Iterator[Sl
                 is_counter = slot.key in _HOST_STATE
                 if on_device or not (is_counter and slot.tensor.is_cpu):
                     is_scalar = is_counter or slot.tensor.dim() == 0 < parameter.dim()
-                    yield slot._replace(follows=parameter, keeps_dtype=is_scalar)
+                    yield slot._replace(state_of=parameter, keeps_dtype=is_scalar)
         for key, setting in group.items():
             if isinstance(setting, torch.Tensor) and (on_device or not setting.is_cpu):
                 yield Slot(group, key, setting, f"{prefix}[{key!r}]", keeps_dtype=True)

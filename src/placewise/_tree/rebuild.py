@@ -1,26 +1,26 @@
-"""Copying the containers of a batch round new leaves, with its sharing and cycles intact."""
+"""Copying the containers of a batch around new tensors, with its sharing and cycles intact."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .classify import Role
+from .classify import Category
 from .containers import Entries
-from .walk import Node, holders
+from .walk import Node, leading_to
 
 # A batch's own dicts and lists are copied even if nothing in them moves: otherwise an edit of the
 # result would reach the input on one machine and not on another.
 _PLAIN = frozenset({dict, list, tuple, set})
 
 
-class Copy:
-    """A copy in the making. `made` has, by the original's id, whatever is to replace it."""
+class Rebuild:
+    """An unfinished copy. `made` has, by the original's id, whatever is to replace it."""
 
     def __init__(self, nodes: dict[int, Node], made: dict[int, Any]) -> None:
-        """Begin to copy the opened nodes that lead to something that may move."""
+        """Begin to copy the containers that lead to something that may move."""
         self.made = made
         self._root = next(iter(nodes.values()))
         self._unfinished: dict[int, Node] = {}
-        needed = holders(nodes, (Role.TENSOR, Role.SELF_MOVING))
+        needed = leading_to(nodes, (Category.TENSOR, Category.HAS_TO_METHOD))
         for identity, node in nodes.items():
             is_plain = type(node.value) in _PLAIN and (
                 node.parent is None or id(node.parent.value) in self._unfinished

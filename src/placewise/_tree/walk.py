@@ -3,21 +3,21 @@
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, TypeVar
 
-from .classify import ATOMS, Kind, Role, kind_of, kind_of_type, registered
+from .classify import TENSORLESS, Category, Kind, kind_of, kind_of_type, registered
 from .containers import Entries
 
 _Class = TypeVar("_Class", bound=type)
 
 
 def register(cls: _Class) -> _Class:
-    """Make `to_device` and the device checks open the attributes of `cls` and its subclasses.
+    """Make `to_device` and the device checks look at the attributes of `cls` and its subclasses.
 
     Returns `cls`, so it is also a class decorator.
     """
     if not isinstance(cls, type):
         raise TypeError(f"register takes a class, not an instance of {type(cls).__name__}.")
     kind = kind_of_type(cls)
-    if kind.role in (Role.TENSOR, Role.IN_PLACE):
+    if kind.category in (Category.TENSOR, Category.MODULE_OR_OPTIMIZER):
         return cls
     if kind.layout is None or cls is object:
         raise TypeError(
@@ -43,7 +43,7 @@ class Node:
         self.items: Entries = []
         self.attributes: Entries = []
 
-    def lineage(self) -> list["Node"]:
+    def from_root(self) -> list["Node"]:
         """The nodes from the root to this one."""
         nodes = [self]
         while nodes[-1].parent is not None:
@@ -52,7 +52,7 @@ class Node:
 
     def path(self) -> str:
         """The expression that reaches this object, such as `batch['image'].boxes[0]`."""
-        return "".join(node._step() for node in self.lineage())
+        return "".join(node._step() for node in self.from_root())
 
     def _step(self) -> str:
         if self.parent is None:
@@ -70,35 +70,35 @@ class Node:
         return f"[{self.key!r}]"
 
 
-def walk(roots: Entries, opens: Container[Role], skip: Container[int] = ()) -> dict[int, Node]:
+def walk(roots: Entries, enter: Container[Category], skip: Container[int] = ()) -> dict[int, Node]:
     """Each object under the named `roots`, once, by its id and in reading order.
 
-    Only objects whose role is in `opens` are looked into. Those whose id is in `skip` are left out.
+    Only objects whose category is in `enter` are looked into. Ids in `skip` are left out.
     """
     nodes: dict[int, Node] = {}
     stack: list[tuple[Any, Node | None, Any, bool]]
     stack = [(value, None, name, False) for name, value in reversed(roots)]
     while stack:
         value, parent, key, is_attribute = stack.pop()
-        if type(value) in ATOMS or id(value) in nodes or id(value) in skip:
+        if type(value) in TENSORLESS or id(value) in nodes or id(value) in skip:
             continue
         node = nodes[id(value)] = Node(value, parent, key, is_attribute)
         layout = node.kind.layout
-        if layout is not None and node.kind.role in opens:
+        if layout is not None and node.kind.category in enter:
             node.items, node.attributes = layout.items(value), layout.attributes(value)
             stack += [(child, node, name, True) for name, child in reversed(node.attributes)]
             stack += [(child, node, key, False) for key, child in reversed(node.items)]
     return nodes
 
 
-def holders(nodes: dict[int, Node], roles: Container[Role]) -> set[int]:
-    """The ids of the nodes with one of these roles, and of all nodes that lead to one."""
+def leading_to(nodes: dict[int, Node], categories: Container[Category]) -> set[int]:
+    """The ids of the nodes with one of these categories, and of all nodes that lead to one."""
     parents: dict[int, list[int]] = {}
     for identity, node in nodes.items():
         for _, child in node.items + node.attributes:
             if id(child) in nodes:
                 parents.setdefault(id(child), []).append(identity)
-    stack = [identity for identity, node in nodes.items() if node.kind.role in roles]
+    stack = [identity for identity, node in nodes.items() if node.kind.category in categories]
     found = set(stack)
     while stack:
         for parent in parents.get(stack.pop(), ()):

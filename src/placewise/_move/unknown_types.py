@@ -1,4 +1,4 @@
-"""The warning for objects that hold tensors and that `to_device` cannot open."""
+"""The warning for objects that hold tensors and whose type `to_device` does not know."""
 
 import gc
 import sys
@@ -8,7 +8,7 @@ from weakref import WeakSet
 
 import torch
 
-from placewise._tree.classify import ATOMS
+from placewise._tree.classify import TENSORLESS
 from placewise._tree.containers import CODE
 from placewise._tree.walk import Node
 
@@ -26,7 +26,7 @@ def warn_if_it_holds_tensors(node: Node) -> None:
         else "Put them in a list, a dict or a class given to placewise.register."
     )
     warnings.warn(
-        f"to_device left {node.path()} alone, though it holds tensors: it does not open "
+        f"to_device left {node.path()} alone, though it holds tensors: it does not look inside "
         f"{cls.__module__}.{cls.__qualname__}. {advice}",
         stacklevel=_caller_level(),
     )
@@ -42,7 +42,7 @@ def _holds_tensors(root: object) -> bool:
         cls = type(value)
         if issubclass(cls, torch.Tensor):
             return True
-        if cls in ATOMS or id(value) in seen or issubclass(cls, (*CODE, types.FrameType)):
+        if cls in TENSORLESS or id(value) in seen or issubclass(cls, (*CODE, types.FrameType)):
             continue
         seen[id(value)] = value
         stack += gc.get_referents(value)
