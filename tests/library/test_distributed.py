@@ -21,6 +21,8 @@ SRUN = SHELL | {
     "SLURM_STEP_NODELIST": "r[1-2]n[01-04]",
 }
 TORCHRUN = {"RANK": 1, "WORLD_SIZE": 2, "LOCAL_RANK": 1, "LOCAL_WORLD_SIZE": 2} | MASTER
+KUBEFLOW = {"RANK": 2, "WORLD_SIZE": 3} | MASTER
+PTY = {"SLURM_PTY_PORT": 4000}
 HYDRA = {"PMI_RANK": 2, "PMI_SIZE": 3, "MPI_LOCALRANKID": 0}
 
 
@@ -93,7 +95,15 @@ def test_the_caller_may_destroy_the_group():
         (SHELL, (0, 1, 0)),
         (SRUN | {"SLURM_STEP_ID": 0xFFFFFFFA}, (0, 1, 0)),
         (SRUN | {"SLURM_STEP_ID": -6}, (0, 1, 0)),
-        (SRUN | {"SLURM_PTY_PORT": 4000, "PMI_RANK": 0, "PMI_SIZE": 8}, (0, 1, 0)),
+        (SRUN | PTY, (5, 8, 1)),
+        (SRUN | PTY | {"SLURM_STEP_ID": 0xFFFFFFFA, "PMI_RANK": 0, "PMI_SIZE": 8}, (0, 1, 0)),
+        (SRUN | {"WORLD_SIZE": 8}, (5, 8, 1)),
+        (SRUN | {"WORLD_SIZE": 8, "RANK": 5}, (5, 8, 1)),
+        (SRUN | {"LOCAL_RANK": 1}, (5, 8, 1)),
+        (mpi("OMPI") | {"WORLD_SIZE": " 4 "}, (3, 4, 1)),
+        (SHELL | {"WORLD_SIZE": 1}, (0, 1, 0)),
+        (KUBEFLOW, (2, 3, 0)),
+        (KUBEFLOW | SRUN, (2, 3, 0)),
     ],
 )
 def test_one_launcher_is_read(variables, place, start):
@@ -108,7 +118,14 @@ def test_one_launcher_is_read(variables, place, start):
     ("variables", "text"),
     [
         ({"RANK": 0}, "RANK=0, but not WORLD_SIZE, LOCAL_RANK"),
-        ({"LOCAL_RANK": 0} | SRUN, "but not RANK, WORLD_SIZE"),
+        ({"LOCAL_RANK": 0}, "but not RANK, WORLD_SIZE"),
+        (SHELL | {"WORLD_SIZE": 8}, "WORLD_SIZE=8, but not RANK"),
+        (SRUN | {"LOCAL_RANK": 0}, "LOCAL_RANK=0 contradicts SLURM_LOCALID=1"),
+        (SRUN | {"WORLD_SIZE": 16}, "WORLD_SIZE=16 contradicts SLURM_STEP_NUM_TASKS=8"),
+        (SRUN | {"WORLD_SIZE": 8, "RANK": 0}, "RANK=0 contradicts SLURM_PROCID=5"),
+        (KUBEFLOW | {"RANK": 3}, "RANK=3 contradicts WORLD_SIZE=3"),
+        (KUBEFLOW | {"LOCAL_WORLD_SIZE": 2}, "but not LOCAL_RANK"),
+        (KUBEFLOW | {"MASTER_ADDR": ""}, "but not MASTER_ADDR"),
         ({"PMI_RANK": 0, "PMI_SIZE": 2}, "MPI_LOCALRANKID"),
         (TORCHRUN | {"MASTER_PORT": ""}, "but not MASTER_PORT"),
         (TORCHRUN | {"MASTER_PORT": 70000}, "MASTER_PORT='70000'"),
@@ -189,3 +206,41 @@ def test_one_indexed_variable_cannot_serve_several_ranks(start, two_gpus):
     with pytest.raises(ValueError, match="PLACEWISE_DEVICE=cuda:0"):
         start(TORCHRUN | {"PLACEWISE_DEVICE": "cuda:0"}, "auto")
     assert start({"PLACEWISE_DEVICE": "cuda"}, "auto").world.device == two_gpus[1]
+
+
+def test_only_one_visible_gpu_makes_up_for_a_missing_local_rank(start, two_gpus, monkeypatch):
+    with pytest.raises(ValueError, match="LOCAL_RANK is not set"):
+        start(KUBEFLOW, "auto")
+    assert start(KUBEFLOW, "cuda:1").world.device == two_gpus[1]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    torch.cuda.set_device(0)
+    assert start(KUBEFLOW, "auto").world.device == two_gpus[0]
+
+
+def test_srun_inside_an_interactive_shell_gives_each_task_its_gpu(start, two_gpus):
+    step = SRUN | PTY | {"SLURM_STEP_NUM_TASKS": 2, "WORLD_SIZE": 2}
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as task:
+        for rank, gpu in enumerate(two_gpus):
+            own = {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_TASK_PID": task.pid}
+            world = start(step | own, "auto").world
+            assert (world.rank, world.size, world.device) == (rank, 2, gpu)
+        task.communicate(b"\n")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="SLURM runs on Linux")
+@pytest.mark.parametrize(
+    ("has_terminal", "is_interactive", "size"),
+    [(True, True, 1), (True, False, 8), (False, True, 8)],
+    ids=["srun --pty bash", "srun --pty python", "srun from that shell"],
+)
+def test_a_command_at_a_prompt_runs_alone(has_terminal, is_interactive, size, start, monkeypatch):
+    keyboard, terminal = os.openpty()
+    stdin = terminal if has_terminal else subprocess.DEVNULL
+    with open(keyboard), open(terminal), subprocess.Popen(["sleep", "60"], stdin=stdin) as task:
+        try:
+            if not is_interactive:
+                monkeypatch.setattr(os, "getpgrp", lambda: task.pid)
+            own = {"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_TASK_PID": task.pid}
+            assert start(SRUN | PTY | own).world.size == size
+        finally:
+            task.kill()

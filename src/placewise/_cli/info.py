@@ -89,7 +89,5 @@ def _launch() -> Iterator[str]:
 
     launch = detect(os.environ)
     if launch.launcher is not None:
-        yield (
-            f"launched by {launch.launcher.name}: rank {launch.rank} of {launch.size}, "
-            f"local rank {launch.local_rank}"
-        )
+        local = "" if launch.local_rank is None else f", local rank {launch.local_rank}"
+        yield f"launched by {launch.launcher.name}: rank {launch.rank} of {launch.size}{local}"

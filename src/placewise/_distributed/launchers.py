@@ -16,6 +16,13 @@ class Launcher(NamedTuple):
     local_rank: str
     local_size: str = ""  # May be unset.
 
+    @property
+    def required(self) -> tuple[str, str, str]:
+        return self.rank, self.size, self.local_rank
+
+    def found(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return {name: environ[name] for name in self.required if name in environ}
+
 
 def _mpi(name: str, prefix: str) -> Launcher:
     fields = ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
@@ -46,21 +53,23 @@ class Launch(NamedTuple):
     launcher: Launcher | None = None
     rank: int = 0
     size: int = 1
-    local_rank: int = 0
-    local_size: int | None = 1  # None if the launcher does not say.
+    local_rank: int | None = 0  # This and the next are None if the launcher does not say.
+    local_size: int | None = 1
 
     @property
     def fewest_local_ranks(self) -> int:
-        return self.local_size or self.local_rank + 1
+        return self.local_size or (self.local_rank or 0) + 1
 
 
 def detect(environ: Mapping[str, str]) -> Launch:
-    """The launch that `environ` describes, from one launcher's variables alone."""
+    """The launch that `environ` describes."""
     environ = _without_blanks(environ)
-    for launcher in _LAUNCHERS:
-        if _is_launched_by(launcher, environ):
-            return _read(launcher, environ)
-    return Launch()
+    launchers = [launcher for launcher in _LAUNCHERS if _is_launched_by(launcher, environ)]
+    if not launchers:
+        return Launch()
+    if launchers[0] is TORCHRUN and len(TORCHRUN.found(environ)) < len(TORCHRUN.required):
+        return _read_partial(launchers[1] if launchers[1:] else None, environ)
+    return _read(launchers[0], environ)
 
 
 def master_variables(launch: Launch, environ: Mapping[str, str]) -> dict[str, str]:
@@ -84,13 +93,33 @@ def _is_launched_by(launcher: Launcher, environ: Mapping[str, str]) -> bool:
         return slurm.is_task(environ)
     if launcher is _HYDRA and launcher.local_rank not in environ and _SRUN.rank in environ:
         return False  # `srun --mpi=pmi2` sets PMI_RANK and PMI_SIZE too.
-    return any(name in environ for name in (launcher.rank, launcher.size, launcher.local_rank))
+    return bool(launcher.found(environ))
+
+
+def _read_partial(outer: Launcher | None, environ: Mapping[str, str]) -> Launch:
+    """A launch with only some of torchrun's variables, as job scripts and Kubeflow set them."""
+    has_rank_and_size = "RANK" in environ and "WORLD_SIZE" in environ
+    # They are copies of the outer launcher's, unless they describe a whole job of another size.
+    if outer and (not has_rank_and_size or environ["WORLD_SIZE"] == environ.get(outer.size)):
+        launch = _read(outer, environ)
+        for copy, source in zip(TORCHRUN.required, outer.required, strict=True):
+            if copy in environ and _number(copy, environ) != _number(source, environ):
+                raise ValueError(
+                    f"{copy}={environ[copy]} contradicts {source}={environ[source]}, which "
+                    f"{outer.name} set. Unset {copy}, or give each task its own value."
+                )
+        return launch
+    if environ.get("WORLD_SIZE") == "1":
+        return _read(TORCHRUN, {"RANK": "0", "LOCAL_RANK": "0", **environ})
+    if has_rank_and_size and environ.get("LOCAL_WORLD_SIZE", "1") == "1":
+        launch = _read(TORCHRUN, {**environ, "LOCAL_RANK": "0"})
+        return launch if launch.local_size else launch._replace(local_rank=None)
+    return _read(TORCHRUN, environ)
 
 
 def _read(launcher: Launcher, environ: Mapping[str, str]) -> Launch:
-    names = launcher.rank, launcher.size, launcher.local_rank
-    _require(launcher, environ, *names)
-    rank, size, local_rank = (_number(name, environ) for name in names)
+    _require(launcher, environ, *launcher.required)
+    rank, size, local_rank = (_number(name, environ) for name in launcher.required)
     orders = [(launcher.rank, launcher.size), (launcher.local_rank, launcher.size)]
     local_size = slurm.tasks_on_this_node(environ) if launcher is _SRUN else None
     if launcher.local_size in environ:
@@ -112,8 +141,7 @@ def _read(launcher: Launcher, environ: Mapping[str, str]) -> Launch:
 
 def _require(launcher: Launcher, environ: Mapping[str, str], *names: str) -> None:
     if missing := [name for name in names if name not in environ]:
-        own = (launcher.rank, launcher.size, launcher.local_rank)
-        found = ", ".join(f"{name}={environ[name]}" for name in own if name in environ)
+        found = ", ".join(map("=".join, launcher.found(environ).items()))
         raise ValueError(
             f"The variables of {launcher.name} are half set: found {found}, but not "
             f"{', '.join(missing)}. Set what is missing, or unset the others to run alone."

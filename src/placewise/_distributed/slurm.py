@@ -1,5 +1,6 @@
 """What SLURM's variables say about a job step. Their meanings are those of srun(1)."""
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -10,12 +11,21 @@ _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 def is_task(environ: Mapping[str, str]) -> bool:
     """Whether `srun` started this process as a task. Scripts and shells have its variables too."""
     step = environ.get("SLURM_STEP_ID", "")
-    return (
-        "SLURM_STEP_NUM_TASKS" in environ
-        and "SLURM_PTY_PORT" not in environ
-        and step.isdecimal()
-        and int(step) < _FIRST_SPECIAL_STEP
-    )
+    is_step = step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+    return is_step and "SLURM_STEP_NUM_TASKS" in environ and not _is_typed_at_a_prompt(environ)
+
+
+def _is_typed_at_a_prompt(environ: Mapping[str, str]) -> bool:
+    """Whether the task is the shell of `srun -n 4 --pty bash`, whose other tasks run no program.
+
+    Variables cannot tell, since each `srun` from that shell inherits SLURM_PTY_PORT. But only
+    `--pty` gives task 0 a terminal, and only an interactive shell starts new process groups.
+    """
+    if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_PROCID") != "0":
+        return False
+    task = environ.get("SLURM_TASK_PID", "self")
+    has_terminal = os.path.realpath(f"/proc/{task}/fd/0").startswith("/dev/pts/")
+    return has_terminal and str(os.getpgrp()) != task
 
 
 def first_host(nodes: str) -> str:

@@ -89,7 +89,7 @@ def init_distributed(
             dist.init_process_group(backend, rank=launch.rank, world_size=launch.size, **options)
             unbind.pop_all()
         undo.callback(_destroy, dist.group.WORLD)
-        return World(launch.rank, launch.size, launch.local_rank, bound, undo.pop_all())
+        return World(launch.rank, launch.size, launch.local_rank or 0, bound, undo.pop_all())
 
 
 def _rank_device(device: DeviceLike, launch: Launch) -> torch.device:
@@ -118,6 +118,11 @@ def _rank_device(device: DeviceLike, launch: Launch) -> torch.device:
                 f"one device. Drop the index: {variable}={found.type}."
             )
         return found
+    if launch.local_rank is None:
+        raise ValueError(
+            f"LOCAL_RANK is not set, so rank {launch.rank} cannot choose among {visible} "
+            f"{found.type} devices. Set it, name a device, or show each process only one."
+        )
     if ranks > visible:
         raise DeviceUnavailableError(
             f"This machine has more local ranks ({ranks}) than {found.type} devices ({visible}). "
