@@ -8,6 +8,7 @@ from .core.stand_ins import TorchPatches
 from .dispatch import autocast, function_mode, python_functions
 from .dispatch.plans import plans
 from .torch_api import (
+    accelerator,
     autograd,
     compilers,
     custom_operators,
@@ -25,7 +26,7 @@ from .torch_api import (
 
 _MODULES = (
     *(function_mode, python_functions, autocast, threads, warning_lines),
-    *(storages, tensors, factories, transfers, legacy_types, interop, generators),
+    *(accelerator, storages, tensors, factories, transfers, legacy_types, interop, generators),
     *(autograd, optimizers, custom_operators, compilers),
 )
 

@@ -73,6 +73,9 @@ class Backend(ABC):
     # Aten overloads by what autocast does to them, and those that it refuses.
     autocast: Mapping[Cast, Sequence[str]]
     autocast_bans: Mapping[str, Refusal]
+    ignores_index = False  # Every index means the one GPU.
+    checks_backward = False  # Backward may be refused where forward was not, so it is watched.
+    checks_results = False
 
     @abstractmethod
     def visible(self, options: Options) -> list[int]:
@@ -96,6 +99,10 @@ class Backend(ABC):
     def is_composite(self, signature: Signature) -> bool:
         """Whether the device has no kernel of its own for the operator, and runs its parts."""
 
+    def is_run_by_parts(self, signature: Signature) -> bool:
+        """Whether the exact path takes it apart, as autograd does unless it is off."""
+        return signature.implicit and self.is_composite(signature)
+
     @abstractmethod
     def check_devices(self, call: Call) -> Refusal | None:
         """The verdict on an operator whose tensors are on several devices."""
@@ -107,6 +114,13 @@ class Backend(ABC):
     @abstractmethod
     def check_kernel(self, call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
         """The verdict within one device: operators, dtypes, sizes and determinism."""
+
+    def check_result(self, result: torch.Tensor, given: list[torch.Tensor]) -> Refusal | None:
+        """With `checks_results`, the verdict on each GPU tensor that a call returns.
+
+        `given` are the call's own. Calls that take the fast path are not asked about.
+        """
+        return None
 
     def compute(self, call: Call, tensors: list[torch.Tensor]) -> Any:
         """The result of an operator that the CPU cannot run as it is, or `NotImplemented`."""

@@ -12,7 +12,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 
 from placewise._sim.errors import NotSimulatedError
-from placewise._sim.models import MODELS
+from placewise._sim.models import MODELS, Model
 from placewise._sim.options import Options
 
 from .backend import Backend, Fault
@@ -61,7 +61,6 @@ class Machine:
     def __init__(self, options: Options, backend: Backend) -> None:
         self.options = options
         self.backend = backend
-        self.model = MODELS[options.model]
         self.started = False
         self.forked = False  # from a process that had started its GPUs
         self.default_on_gpu = False  # by `set_default_tensor_type`
@@ -73,6 +72,10 @@ class Machine:
         self._visible: list[int] = []
         self._selection = _Selection()
         self._parts: dict[object, Any] = {}
+
+    @property
+    def model(self) -> Model:
+        return MODELS[self.options.model]
 
     def part(self, kind: Callable[["Machine"], _Part]) -> _Part:
         """The state that a stand-in keeps for this machine, made on first use."""
@@ -120,6 +123,8 @@ class Machine:
     def present(self, index: int) -> int:
         """`index`, if there is such a GPU. Asking starts nothing."""
         if index >= self.count():
+            if self.backend.ignores_index:
+                return 0
             raise self.backend.device_error(Fault.BAD_INDEX, index, self.count())
         return index
 

@@ -31,6 +31,12 @@ class TorchPatches(Patches):
         for name, handler in handlers.items():
             self.handlers(name)(handler)
 
+    def forget(self, function: Any) -> None:
+        """Empty a function's cache, if this torch gives it one, now and at the end."""
+        if hasattr(function, "cache_clear"):
+            function.cache_clear()
+            self.on_undo(function.cache_clear)
+
     def wrap(self, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         """Replace a function or method with `handler(original, *args, **kwargs)`."""
         self.set(owner, name, wrapping(getattr(owner, name), handler))

@@ -21,6 +21,7 @@ from placewise._sim.core.placement import (
     is_wrapper,
     placement_of,
     settle,
+    tag_of,
     tensors_in,
 )
 from placewise._sim.core.refusal import raised_by_kernel, refuse
@@ -81,6 +82,17 @@ def run_on(target: Placement, func: Any, args: tuple[Any, ...], kwargs: dict[str
     return _execute(plan, target, _Path.EXACT if exact else _Path.DIRECT, func, args, kwargs)
 
 
+def check_results(result: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Only what the program gets is checked: the CPU's kernels have temporaries of their own."""
+    with unseen():
+        given, results = (
+            [t for t in tensors_in(values) if (tag := tag_of(t)) and tag.index != HOST]
+            for values in ((*args, *kwargs.values()), [result])
+        )
+        for tensor in results:
+            refuse(plans.backend.check_result(tensor, given))
+
+
 def made_on(target: Placement, result: Any) -> Any:
     """Account for a call that has been run by other means."""
     state.operations += target.index != HOST
@@ -88,8 +100,12 @@ def made_on(target: Placement, result: Any) -> Any:
     return result
 
 
+def _is_unusual(tensor: torch.Tensor) -> bool:
+    return is_wrapper(tensor) or tensor.layout != torch.strided
+
+
 def _path_within_a_gpu(plan: Plan, tensors: list[torch.Tensor]) -> _Path:
-    exact = plan.exact or tensors[0].dtype in plan.exact_dtypes or any(map(is_wrapper, tensors))
+    exact = plan.exact or tensors[0].dtype in plan.exact_dtypes or any(map(_is_unusual, tensors))
     if exact or (plan.needs.nondeterministic and C._get_deterministic_algorithms()):
         return _Path.EXACT
     return _Path.DIRECT
@@ -104,7 +120,7 @@ def _execute(plan: Plan, target: Placement, path: _Path, func: Any, args: Any, k
     if current().watchers and not _is_quiet(plan, args, kwargs):
         path = max(path, _Path.EXACT)
     try:
-        if not any_autocast():
+        if not (state.autocast_used and under_autocast()):
             return _call(plan, target, path, func, args, kwargs)
         with keys_kept():
             autocast.switch_to_gpu()
@@ -113,6 +129,11 @@ def _execute(plan: Plan, target: Placement, path: _Path, func: Any, args: Any, k
             return _call(plan, target, path, func, args, kwargs)
     except Exception as error:
         return after_failure(error, target, func, args, kwargs)
+
+
+def under_autocast() -> bool:
+    """torch's own answer leaves out some devices."""
+    return bool(any_autocast()) or autocast.is_on()
 
 
 def after_failure(error: Exception, target: Placement, func: Any, args: Any, kwargs: Any) -> Any:

@@ -74,9 +74,10 @@ class _Exact(TorchDispatchMode, mode_stack.Ours):
                 refuse(backend.check_devices(call))
                 if backend.is_checked_by_parts(call) and _all_dense(tensors):
                     return self._by_parts(call)
-            implicit = signature.implicit and backend.is_composite(signature)
-            if implicit and not any(tensor.is_nested for tensor in tensors):
-                return self._by_parts(call)  # Autograd, which would have taken it apart, is off.
+            if backend.is_run_by_parts(signature) and not any(
+                tensor.is_nested for tensor in tensors
+            ):
+                return self._by_parts(call)
             if target.index == HOST:
                 return _finish(call, cpu_kernels.invoke(call), target, mixed)
             refuse(backend.check_kernel(call, tensors))

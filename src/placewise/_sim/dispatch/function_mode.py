@@ -20,7 +20,6 @@ from placewise._sim.core.placement import (
 )
 from placewise._sim.core.stand_ins import WITH_DEVICE, TorchPatches
 from placewise._sim.core.torch_private import (
-    any_autocast,
     faking,
     no_function_override,
     subclasses_enabled,
@@ -28,7 +27,7 @@ from placewise._sim.core.torch_private import (
 )
 
 from . import mode_stack
-from .calls import after_failure, run
+from .calls import after_failure, check_results, run, under_autocast
 from .plans import Plan, plans
 from .python_functions import descend
 
@@ -46,7 +45,7 @@ class Interceptor(TorchFunctionMode, mode_stack.Ours):
             if kwargs and target:
                 placing = "device" in kwargs or "pin_memory" in kwargs
                 target = not placing and _one_gpu(plan, kwargs.values(), target)
-            if not target or (state.autocast_used and any_autocast()):
+            if not target or (state.autocast_used and under_autocast()):
                 return _intercept(func, types, args, kwargs or {})
 
             state.operations += 1
@@ -120,13 +119,15 @@ def _intercept(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, A
         if overrides and subclasses_enabled():
             return _defer(func, args, kwargs)
     plan = plans[func]
-    if plan.handler:
-        return plan.handler(func, args, kwargs)
     if plan.in_python:
         return descend(func, types, args, kwargs)
-    if kwargs and (kwargs.get("device") is not None or kwargs.get("pin_memory")):
-        return plans.handlers[WITH_DEVICE](func, args, kwargs)
-    return run(func, args, kwargs)
+    handler = plan.handler or run
+    if handler is run and kwargs and (kwargs.get("device") is not None or kwargs.get("pin_memory")):
+        handler = plans.handlers[WITH_DEVICE]
+    result = handler(func, args, kwargs)
+    if plans.backend.checks_results:
+        check_results(result, args, kwargs)
+    return result
 
 
 def _defer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""The driver under `torch.cuda` and `torch.accelerator`: devices, their properties and waiting.
+"""The driver under `torch.cuda`: devices and their properties.
 
 The public functions stay torch's own, so names imported before the simulation work too.
 """
@@ -18,6 +18,7 @@ from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
 from placewise._sim.dispatch.rng import GpuGenerator, default_generators
 from placewise._sim.options import Options
+from placewise._sim.torch_api.accelerator import select, selected, synchronize
 
 _SHARED_MEMORY = {(7, 0): 96, (7, 5): 64, (8, 0): 164, (9, 0): 228}  # KiB per multiprocessor
 _RESIDENT_THREADS = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536}
@@ -76,41 +77,31 @@ def install(patches: TorchPatches) -> None:
         "_is_in_bad_fork": lambda: current().forked,
         "_device_count_nvml": lambda: -1,  # which means that NVML cannot tell
         "_get_device_properties": _properties,
-        "_exchange_device": _select,
-        "_maybe_exchange_device": _select,
+        "_exchange_device": select,
+        "_maybe_exchange_device": select,
     }
     in_cpp: dict[str, Callable[..., Any]] = {
         "_cuda_init": lambda: current().boot(),
         "_cuda_isInBadFork": lambda: current().forked,
         "_cuda_getDeviceCount": lambda: current().count(),
-        "_cuda_getDevice": _selected,
-        "_cuda_setDevice": _select,
-        "_cuda_exchangeDevice": _select,
-        "_cuda_maybeExchangeDevice": _select,
+        "_cuda_getDevice": selected,
+        "_cuda_setDevice": select,
+        "_cuda_exchangeDevice": select,
+        "_cuda_maybeExchangeDevice": select,
         "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
         "_cuda_hasPrimaryContext": lambda _: current().started,
-        "_cuda_synchronize": _synchronize,
+        "_cuda_synchronize": synchronize,
         "_cuda_sleep": _nothing,
         "_cuda_ipc_collect": _nothing,
         "_cuda_clearCublasWorkspaces": _nothing,
         "_cuda_isCurrentStreamCapturing": lambda: False,
-        "_accelerator_getAccelerator": lambda: torch.device("cuda"),
-        "_accelerator_getDeviceIndex": _selected,
-        "_accelerator_setDeviceIndex": _select,
-        "_accelerator_exchangeDevice": _select,
-        "_accelerator_maybeExchangeDevice": _select,
-        "_accelerator_synchronizeDevice": _synchronize,
-        "_get_accelerator": lambda check=False: torch.device("cuda"),
     }
     for owner, functions in ((cuda, in_python), (C, in_cpp)):
         for name, function in functions.items():
             patches.provide(owner, name, function)
     patches.set(cuda, "default_generators", _DefaultGenerators())
     patches.provide(cuda.graphs, "_cuda_isCurrentStreamCapturing", lambda: False)
-    for cached in (torch.get_device_module, cuda._check_bf16_tensor_supported):
-        if hasattr(cached, "cache_clear"):
-            cached.cache_clear()
-            patches.on_undo(cached.cache_clear)
+    patches.forget(cuda._check_bf16_tensor_supported)
 
 
 def _uuid_of(physical: int) -> str:
@@ -134,14 +125,6 @@ def _nothing(*_: Any) -> None:
     pass
 
 
-def _selected() -> int:
-    return current().checked(None)
-
-
-def _select(index: int) -> int:
-    return current().select(index)
-
-
 def _lazy_init(original: Any) -> None:
     """C++ calls this just before it uses real CUDA, which means that a call escaped the mode."""
     if not caller_names("_lazy_init"):
@@ -150,10 +133,6 @@ def _lazy_init(original: Any) -> None:
             "It came from compiled code, or from a thread that is older than the simulation.",
         )
     original()
-
-
-def _synchronize(index: int | None = None) -> None:
-    current().watchers.waited("synchronize", current().checked(index), flagged=False)
 
 
 def _properties(index: int) -> DeviceProperties:
