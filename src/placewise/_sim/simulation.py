@@ -6,6 +6,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
+import torch
+
 from .analysis.mistakes import as_exception_group
 from .lifetime import Lifetime
 from .options import Options
@@ -93,20 +95,22 @@ class Simulation:
 def simulate(
     gpus: int = 1,
     *,
-    model: str = "A100",
+    device: str | torch.device = "cuda",
+    model: str | None = None,
     memory: int | str | None = None,
     keep_going: bool = False,
     record: bool = False,
     races: bool = True,
 ) -> Simulation:
-    """Make torch show `gpus` CUDA GPUs, which compute on the CPU and refuse what CUDA refuses.
+    """Make torch show GPUs, which compute on the CPU and refuse what real ones refuse.
 
     Args:
         gpus: How many GPUs there are, before `CUDA_VISIBLE_DEVICES` narrows them.
-        model: Their name, compute capability and memory: `"T4"`, `"V100"`, `"A100"`, `"H100"`...
+        device: `"cuda"` for NVIDIA's GPUs, or `"mps"` for the one GPU of a Mac.
+        model: Which NVIDIA GPU: `"T4"`, `"V100"`, `"H100"`... By default an A100.
         memory: Each GPU's memory, in bytes or as `"16GiB"`. Implies `record`.
         keep_going: Collect placement errors, and raise them together on exit.
         record: Follow transfers, waits and memory, for `report()`.
         races: Raise when two streams, or a stream and the host, race for the same memory.
     """
-    return Simulation(Options.checked(gpus, model, memory, keep_going, record, races))
+    return Simulation(Options.checked(gpus, model, memory, keep_going, record, races, device))

@@ -1,0 +1,14 @@
+"""Apple's GPUs, which torch reaches through Metal Performance Shaders (MPS)."""
+
+from placewise._sim.aten import packed_sequences
+from placewise._sim.core.stand_ins import TorchPatches
+
+from . import driver, fallback, streams
+from .backend import Mps
+
+BACKEND = Mps()
+
+
+def install(patches: TorchPatches) -> None:
+    for module in (driver, streams, fallback, packed_sequences):
+        module.install(patches)

@@ -1,0 +1,110 @@
+"""MPS's answers to the engine's questions."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from placewise._sim.aten import functions, syncs
+from placewise._sim.core.backend import Backend, Failure, Fault, Needs
+from placewise._sim.core.call import Call, Refusal
+from placewise._sim.core.events import Copy
+from placewise._sim.core.machine import current
+from placewise._sim.core.schema import VIEWS, Signature
+from placewise._sim.core.torch_private import C
+from placewise._sim.options import Options
+
+from . import fallback, limits, same_device
+from .allocator import Allocator
+from .autocast import CASTS
+from .table import overloads, rows
+
+# Composites that reach kernels which MPS may lack. The rest run as one operator.
+_LOOKED_INTO = ("linalg_", "_linalg_", "logspace", "frexp", "put", "special_")
+
+
+class Mps(Backend):
+    device_type = "mps"
+    dispatch_key = "MPS"
+    autocast = CASTS
+    autocast_bans = {}  # noqa: RUF012
+    ignores_index = checks_backward = checks_results = True
+
+    def visible(self, options: Options) -> list[int]:
+        return [0]
+
+    def start(self) -> None:
+        """A Mac would have spawned the process that was forked here, and so may start again."""
+        current().forked = False
+        current().boot()
+
+    def show_started(self, started: bool) -> None:
+        pass
+
+    def device_error(self, fault: Fault, index: int, count: int) -> Exception:
+        """Only a fork can be at fault. A Mac spawns its workers, and fails to pickle the tensor."""
+        error = RuntimeError("_share_filename_: only available on CPU")
+        error.add_note(
+            "placewise: a worker cannot use its parent's MPS tensors. Keep them on the CPU."
+        )
+        return error
+
+    def needs(self, function: str) -> Needs:
+        return Needs(
+            rule=same_device.FUNCTIONS.get(function),
+            exact=not _is_plain(function),
+            follows_first=function.removeprefix("aten::") in functions.FOLLOW_FIRST,
+        )
+
+    def is_composite(self, signature: Signature) -> bool:
+        row = rows().get(signature.overload) if signature.namespace == "aten" else None
+        return bool(row and row.composite and signature.composite and "MPS" not in row.keys)
+
+    def is_run_by_parts(self, signature: Signature) -> bool:
+        opened = signature.implicit or signature.name.startswith(_LOOKED_INTO)
+        return opened and self.is_composite(signature)
+
+    def check_devices(self, call: Call) -> Refusal | None:
+        return same_device.check_devices(call)
+
+    def is_checked_by_parts(self, call: Call) -> bool:
+        signature = call.signature
+        return self.is_composite(signature) and not same_device.has_own_rule(signature.stem)
+
+    def check_kernel(self, call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
+        return fallback.missing_kernel(call, tensors) or limits.check_kernel(call, tensors)
+
+    def check_result(self, result: torch.Tensor, given: list[torch.Tensor]) -> Refusal | None:
+        return limits.check_result(result, given)
+
+    def compute(self, call: Call, tensors: list[torch.Tensor]) -> Any:
+        if call.signature.overload == "bincount" and call["weights"] is not None:
+            # The CPU sums any weights but float32 ones in float64.
+            return call["self"].bincount(call["weights"].float(), call["minlength"])
+        return fallback.compute(call, tensors)
+
+    def after_failure(self, failure: Failure) -> Any:
+        return NotImplemented
+
+    def waits(self, call: Call) -> Iterable[Copy | str]:
+        return syncs.events_of(call)
+
+    def allocator(self, capacity: int) -> Allocator:
+        return Allocator(capacity)
+
+
+def _is_plain(function: str) -> bool:
+    """Whether all its overloads have MPS kernels with no limit, and none can be given a dtype."""
+    if function in VIEWS:
+        return True
+    names = overloads().get(function)
+    if not names or function in limits.LIMITS or function == "bincount":
+        return False
+    schemas = C._jit_get_schemas_for_operator(f"aten::{function}")
+    if any("dtype" in argument.name for schema in schemas for argument in schema.arguments):
+        return False
+    found = [rows()[name] for name in names]
+    # A composite overload beside a kernel only wraps a number, or names a dimension.
+    return any("MPS" in row.keys for row in found) and all(
+        "MPS" in row.keys or row.composite for row in found
+    )

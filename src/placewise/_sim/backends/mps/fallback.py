@@ -1,0 +1,139 @@
+"""Operators with no MPS kernel: refused, or run on the CPU. ATen/mps/MPSFallback.mm."""
+
+import os
+import threading
+import warnings
+from typing import Any
+
+import torch
+
+from placewise._sim.core.call import Call, Refusal
+from placewise._sim.core.events import Copy
+from placewise._sim.core.frames import user_stacklevel
+from placewise._sim.core.machine import current
+from placewise._sim.core.placement import HOST, tensors_in
+from placewise._sim.core.stand_ins import Handlers, TorchPatches
+from placewise._sim.dispatch.calls import run
+from placewise._sim.dispatch.cpu_kernels import invoke
+
+from .table import rows
+
+# What a composite picks for CPU tensors, where a Mac would pick something else.
+_PICKED_FOR_CPU = (
+    *("_scaled_dot_product_flash_attention_for_cpu", "_fused_sdp_choice", "mkldnn_rnn_layer"),
+    *("_native_multi_head_attention", "_transformer_encoder_layer_fwd", "narrow_copy"),
+    *("_nested_tensor_from_mask", "_nnpack", "_functional_assert", "_make_dep_token"),
+)
+_CPU_NAMESPACES = frozenset({"quantized", "_quantized", "mkldnn", "mkl", "onednn"})
+_KEYS = {
+    torch.sparse_coo: "SparseMPS",
+    **dict.fromkeys(
+        (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc), "SparseCsrMPS"
+    ),
+}
+
+
+class _Fallback:
+    enabled = False
+    warned = False
+
+
+class _Thread(threading.local):
+    past_svd = False
+
+
+_thread = _Thread()
+handles = Handlers()
+
+
+def install(patches: TorchPatches) -> None:
+    """torch reads the variable once, as it loads. Setting it later has no effect on a Mac."""
+    patches.handle(handles)
+    setting = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK", "0")
+    patches.set(_Fallback, "enabled", setting.strip() != "0")
+    patches.set(_Fallback, "warned", False)
+
+
+@handles("linalg_svdvals", "linalg_cond", "linalg_norm", "linalg_matrix_norm", "nuclear_norm")
+def _singular_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """These go past `linalg.svd`, to the operator under it."""
+    try:
+        _thread.past_svd = True
+        return run(func, args, kwargs)
+    finally:
+        _thread.past_svd = False
+
+
+def _missing(call: Call, tensors: list[torch.Tensor]) -> tuple[str, str] | None:
+    """The operator and the dispatch key for which a Mac would find no kernel."""
+    signature = call.signature
+    if signature.namespace in _CPU_NAMESPACES and not signature.composite:
+        quantized = any(tensor.is_quantized for tensor in tensors)
+        return f"{signature.namespace}::{signature.overload}", "Quantized" * quantized + "MPS"
+    row = rows().get(signature.overload) if signature.namespace == "aten" else None
+    if row is None or row.composite or signature.name.startswith(_PICKED_FOR_CPU):
+        return None
+    if any(tensor.is_nested or tensor.is_meta for tensor in tensors):
+        return None
+    if key := next((_KEYS[t.layout] for t in tensors if t.layout in _KEYS), None):
+        return None if key in row.keys else (f"aten::{signature.overload}", key)
+    return (f"aten::{row.kernel}", "MPS") if "CPU" in row.keys and "MPS" not in row.keys else None
+
+
+def _falls_back(call: Call) -> bool:
+    """`linalg.svd` and `embedding_renorm_` do without being asked."""
+    name = call.signature.name
+    is_svd = name == "_linalg_svd" and call["compute_uv"] and not _thread.past_svd
+    return _Fallback.enabled or is_svd or name == "embedding_renorm_"
+
+
+def missing_kernel(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
+    match _missing(call, tensors):
+        case (operator, "MPS") if not _falls_back(call):
+            message = (
+                f"The operator '{operator}' is not currently implemented for the MPS device. If "
+                "you want this op to be considered for addition please comment on "
+                "https://github.com/pytorch/pytorch/issues/141287 and mention use-case, that "
+                f"resulted in missing op as well as commit hash {torch.version.git_version}. As a "
+                "temporary fix, you can set the environment variable "
+                "`PYTORCH_ENABLE_MPS_FALLBACK=1` to use the CPU as a fallback for this op. "
+                "WARNING: this will be slower than running natively on MPS."
+            )
+            fix = (
+                "run this step on the CPU and move its result back, or set "
+                "PYTORCH_ENABLE_MPS_FALLBACK=1 before torch is imported"
+            )
+            return Refusal(message, call.operands(), NotImplementedError, fix)
+        case (operator, key) if key != "MPS":
+            return no_kernel_for(operator, key, call.operands())
+    return None
+
+
+def no_kernel_for(operator: str, key: str, operands: Any) -> Refusal:
+    """The dispatcher's own error. The fallback serves dense tensors only."""
+    message = (
+        f"Could not run '{operator}' with arguments from the '{key}' backend. This could be "
+        "because the operator doesn't exist for this backend, or was omitted during the "
+        "selective/custom build process (if using custom build)."
+    )
+    return Refusal(message, operands, NotImplementedError, "keep this kind of tensor on the CPU")
+
+
+def compute(call: Call, tensors: list[torch.Tensor]) -> Any:
+    """Run on the CPU what a Mac would, with its warning and its copies there and back."""
+    missing = _missing(call, tensors)
+    if missing is None or missing[1] != "MPS" or not _falls_back(call):
+        return NotImplemented
+    if not _Fallback.warned:
+        _Fallback.warned = True
+        name = "aten::linalg_svd" if call.signature.name == "_linalg_svd" else missing[0]
+        warnings.warn(
+            f"The operator '{name}' is not currently supported on the MPS backend and will fall "
+            "back to run on the CPU. This may have performance implications.",
+            stacklevel=user_stacklevel(),
+        )
+    result = invoke(call)
+    for moved, ends in ((tensors, (call.index, HOST)), (tensors_in([result]), (HOST, call.index))):
+        for tensor in moved:
+            current().watchers.copied(Copy(tensor.nbytes, *ends, False, None))
+    return result

@@ -1,0 +1,122 @@
+"""What MPS says to a CPU tensor. Unlike CUDA it has no generated check: each kernel has its own.
+
+Paths are under aten/src/ATen/native in PyTorch.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from placewise._sim.aten import functions, operators
+from placewise._sim.core.call import Call, Operand, Refusal, Rule, operands_of
+from placewise._sim.core.registry import Registry
+from placewise._sim.core.type_names import legacy_type_name, scalar_type_name
+
+from .table import fails_on_a_mac, rows
+
+FUNCTIONS = _function = Registry[Callable[..., Refusal | None]](functions.RULES)
+_operator = Registry[Rule](operators.RULES)
+
+# These read or move some of their CPU tensors, or look only at their shapes.
+_UNCHECKED = frozenset(
+    """
+    bernoulli repeat_interleave resize_as is_set_to set _ctc_loss _fused_adam _fused_adamw
+    _fused_sgd _fused_adagrad _copy_from _copy_from_and_resize
+    """.split()
+)
+
+
+def check_devices(call: Call) -> Refusal | None:
+    signature = call.signature
+    row = rows().get(signature.overload) if signature.namespace == "aten" else None
+    if row is None or signature.stem in _UNCHECKED:
+        return None
+    if rule := _operator.get(signature.stem):
+        return rule(call)
+    if "MPS" not in row.keys:
+        return None
+    # Most kernels take a CPU scalar, so none is refused, unless it is written to.
+    operands = [o for o in call.operands() if not o.is_cpu_scalar or o.name in signature.outputs]
+    if row.iterator:
+        return operators.one_iterator(operands)
+    return _placeholder(operands)
+
+
+def has_own_rule(stem: str) -> bool:
+    return stem in _operator or stem in _UNCHECKED
+
+
+def _strays(operands: list[Operand]) -> list[Operand]:
+    if not any(operand.on_gpu for operand in operands):
+        return []
+    return [operand for operand in operands if not operand.on_gpu and operand.tensor.numel()]
+
+
+def _placeholder(operands: list[Operand]) -> Refusal | None:
+    """`Placeholder` in mps/OperationUtils.mm, through which a tensor enters a graph."""
+    message = "Placeholder storage has not been allocated on MPS device!"
+    return Refusal(message, operands) if _strays(operands) else None
+
+
+@_operator("embedding")
+def _embedding(call: Call) -> Refusal | None:
+    """Embedding.cpp calls `index_select`."""
+    return _placeholder(call.operands())
+
+
+@_operator("cat")
+def _cat(call: Call) -> Refusal | None:
+    """mps/operations/Shape.mm."""
+    if not _strays(operands := call.operands()):
+        return None
+    message = "torch.cat(): all input tensors must be on the same device. Received cpu and mps:0"
+    return Refusal(message, operands)
+
+
+@_operator("mm", "addmm", "bmm", "baddbmm")
+def _product(call: Call) -> Refusal | None:
+    """`checkAllSameGPU` in ATen/TensorUtils.cpp. The output is argument 0."""
+    operands = [operand for operand in call.operands() if not operand.is_cpu_scalar]
+    for stray in _strays(operands):
+        if call.signature.stem not in ("mm", "addmm"):
+            return _placeholder(operands)
+        number = call.signature.positions.get(stray.name, -1) + 1
+        return Refusal(
+            f"Tensor for argument #{number} '{stray.name}' is on CPU, but expected it to be on GPU "
+            f"(while checking arguments for {call.signature.stem})",
+            operands,
+        )
+    return None
+
+
+@_operator("convolution", "_convolution")
+def _convolution(call: Call) -> Refusal | None:
+    """`check_input_same_type_as_parameters` in Convolution.cpp."""
+    given, operands = call.operand("input"), call.operands()
+    other = next((o for o in operands if given and o.index != given.index), None)
+    if given is None or other is None:
+        return None
+    message = (
+        f"Input type ({_type(given)}) and {other.name} type ({_type(other)}) should be the same"
+    )
+    return Refusal(message, operands)
+
+
+def _type(operand: Operand) -> str:
+    if operand.on_gpu:
+        return f"MPS{scalar_type_name(operand.tensor.dtype)}Type"
+    return legacy_type_name(operand.tensor, on_gpu=False)
+
+
+@_function("linear")
+def _linear(input: Any, weight: Any, bias: Any = None, **_: Any) -> Refusal | None:
+    """`_mps_linear` in mps/operations/Linear.mm."""
+    named = {"input": input, "weight": weight, "bias": bias}
+    operands = [o for name, value in named.items() for o in operands_of(name, value)]
+    for stray in _strays(operands):
+        message = f"Tensor for argument {stray.name} is on cpu but expected on mps"
+        return Refusal(message, operands)
+    integral = not (input.is_floating_point() or input.is_complex())
+    if integral and fails_on_a_mac("nn.functional.linear", input.dtype):
+        message = "MPS device does not support linear for non-float inputs"
+        return Refusal(message, operands, fix="cast the input to float32")
+    return None
