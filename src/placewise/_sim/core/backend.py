@@ -134,5 +134,8 @@ class Backend(ABC):
     def waits(self, call: Call) -> Iterable[Copy | str]:
         """An operator's copies between devices, and the reason for each of its other syncs."""
 
+    def copy_queued(self, copy: Copy) -> None:  # noqa: B027
+        """A `non_blocking` move was made. Watchers, even one started here, are told of it next."""
+
     @abstractmethod
     def allocator(self, capacity: int) -> Allocator: ...

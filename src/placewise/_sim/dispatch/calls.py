@@ -54,6 +54,8 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if source is None:
             source = next((p for t, p in zip(tensors, placements, strict=True) if t.dim()), None)
             target, path = (source or placements[0]).for_result(), _Path.DIRECT
+            if machine.watchers and machine.watchers.needs_operators(tensors):
+                path = _Path.EXACT
         else:
             mixed = False
             for tensor, placement in zip(tensors, placements, strict=True):
@@ -158,7 +160,10 @@ def _is_quiet(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
     """A view's size or index may be a GPU tensor, which is a wait."""
     if not plan.quiet:
         return False
-    return plan.name.startswith("_foreach_") or not tensors_in((*args[1:], *kwargs.values()))
+    if plan.name.startswith("_foreach_"):
+        with unseen():
+            return not current().watchers.needs_operators(tensors_in(args))
+    return not tensors_in((*args[1:], *kwargs.values()))
 
 
 @calls_torch

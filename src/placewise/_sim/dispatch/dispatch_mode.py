@@ -79,6 +79,7 @@ class _Exact(TorchDispatchMode, mode_stack.Ours):
             ):
                 return self._by_parts(call)
             if target.index == HOST:
+                machine.watchers.operating_on_host(call)
                 return _finish(call, cpu_kernels.invoke(call), target, mixed)
             refuse(backend.check_kernel(call, tensors))
             machine.watchers.operating(call, tensors)
