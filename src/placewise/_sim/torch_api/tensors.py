@@ -81,6 +81,8 @@ def _parse_device(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 def _record_stream(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if placement_of(args[0]).index == HOST:
         func(*args, **kwargs)
+    else:
+        current().watchers.stream_recorded(*args, *kwargs.values())
 
 
 @handles("apply_", "map_", "map2_")
