@@ -110,4 +110,5 @@ def _forget_dead_graphs() -> None:
 
 def backward_needs_exact_path() -> bool:
     _forget_dead_graphs()
-    return bool(_half_graphs) or C._get_deterministic_algorithms()
+    checked = current().backend.checks_backward or bool(_half_graphs)
+    return checked or C._get_deterministic_algorithms()
