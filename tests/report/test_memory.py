@@ -109,7 +109,7 @@ def test_views_take_nothing_and_keep_their_base(recording):
     assert memory_allocated() == 4096
     del view
     assert (memory_allocated(), memory_reserved()) == (0, 2 * MIB)
-    assert torch.cuda.mem_get_info() == (40 * 1024 * MIB - 2 * MIB, 40 * 1024 * MIB)
+    assert torch.cuda.mem_get_info() == (40_534 * MIB, 40_536 * MIB)
     torch.cuda.empty_cache()
     assert memory_reserved() == 0
 
@@ -338,7 +338,7 @@ def test_without_recording_the_gpu_looks_empty_and_says_so_once(query, started):
         with pytest.warns(UserWarning, match="record=True") as caught:
             assert query() == 0
         assert [warning.filename for warning in caught] == [__file__]
-        assert torch.cuda.mem_get_info() == (16 << 30, 16 << 30)
+        assert torch.cuda.mem_get_info() == (14_930 * MIB, 14_930 * MIB)
     del held
 
 

@@ -61,7 +61,7 @@ def test_the_machine():
     assert torch.version.cuda and torch.backends.cuda.is_built()
     assert torch.backends.cudnn.is_available() and torch.backends.cudnn.version() > 90000
     properties = torch.cuda.get_device_properties(1)
-    assert (properties.major, properties.total_memory) == (8, 40 << 30)
+    assert (properties.major, properties.total_memory) == (8, 40_536 << 20)
     with torch.accelerator.device_index(1):
         assert torch.cuda.current_device() == 1
     with pytest.raises(AssertionError, match="Invalid device id"):

@@ -88,7 +88,7 @@ def test_bad_arguments_are_refused_before_any_probe(capsys, arguments, complaint
 
 
 @pytest.mark.parametrize(
-    ("capability", "simulated"), [((6, 1), (7, 0)), ((8, 6), (8, 6)), ((12, 0), (9, 0))]
+    ("capability", "simulated"), [((6, 1), (7, 0)), ((8, 6), (8, 6)), ((11, 0), (10, 0))]
 )
 def test_the_simulated_model_is_the_nearest(capability, simulated):
     machine = Machine("2.13.0", "13.0", 1, "Imaginary GPU", capability)

@@ -1,0 +1,55 @@
+"""The table of GPUs, and how their names and sizes may be spelled."""
+
+import pytest
+import torch
+
+import placewise
+from placewise._sim.models import MODELS, model_key
+
+
+@pytest.mark.parametrize("key", MODELS)
+def test_the_name_that_a_simulation_prints_names_its_model(key):
+    with placewise.simulate(model=key):
+        assert model_key(torch.cuda.get_device_name()) == key
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("NVIDIA A100-PCIE-40GB", "A100"),
+        ("NVIDIA A100 80GB PCIe", "A100-80GB"),
+        ("a100_80gb", "A100-80GB"),
+        ("A100 SXM 80GB", "A100-80GB"),
+        ("Tesla V100-PCIE-32GB", "V100-32GB"),
+        ("NVIDIA H100 PCIe", "H100"),
+        (" rtx 4090 ", "RTX4090"),
+        ("A6000", "RTXA6000"),
+    ],
+)
+def test_other_spellings(name, key):
+    assert model_key(name) == key
+
+
+@pytest.mark.parametrize("name", ["A100-20GB", "NVIDIA H100 NVL", "RTX 3090 Ti", "RTX", ""])
+def test_another_gpu_is_not_taken_for_a_similar_one(name):
+    with pytest.raises(ValueError, match=r"unknown GPU model .* choose from T4"):
+        placewise.simulate(model=name)
+
+
+def test_a_gpu_has_less_memory_than_its_box_says():
+    with placewise.simulate(model="T4"):
+        assert 14.5 < torch.cuda.get_device_properties(0).total_memory / 2**30 < 14.8
+
+
+@pytest.mark.parametrize("memory", [16, "16", " 16000 "])
+def test_a_small_bare_number_is_bytes_and_says_so(memory):
+    with pytest.warns(UserWarning, match=r"means 16\d* bytes.*'16\d*GiB'") as caught:
+        placewise.simulate(memory=memory)
+    assert caught[0].filename == __file__
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("memory", "size"), [("16B", 16), ("1KiB", 1024), (1 << 30, 1 << 30)])
+def test_a_size_that_is_clearly_meant_gives_no_warning(memory, size):
+    with placewise.simulate(memory=memory):
+        assert torch.cuda.get_device_properties(0).total_memory == size
