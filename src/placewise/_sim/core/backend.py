@@ -39,13 +39,15 @@ class Needs(NamedTuple):
     rule: Callable[..., Refusal | None] | None = None  # It takes the function's own arguments.
     exact: bool = False
     exact_dtypes: frozenset[torch.dtype] = frozenset()  # of its first tensor
+    # With such a dtype, whether these tensors need the exact path. If `None`, they all do.
+    suspect: Callable[[list[torch.Tensor]], bool] | None = None
     nondeterministic: bool = False
     follows_first: bool = False  # Its results go where its first tensor is, wherever the rest are.
     takes_cpu_scalar: bool = False
 
 
 class Failure(NamedTuple):
-    """A call on a GPU whose CPU kernel raised. `retry` runs it with other arguments."""
+    """A call on a GPU whose CPU kernel raised. `retry` runs it again, on the exact path."""
 
     error: Exception
     name: str

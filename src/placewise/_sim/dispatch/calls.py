@@ -107,7 +107,8 @@ def _is_unusual(tensor: torch.Tensor) -> bool:
 
 
 def _path_within_a_gpu(plan: Plan, tensors: list[torch.Tensor]) -> _Path:
-    exact = plan.exact or tensors[0].dtype in plan.exact_dtypes or any(map(_is_unusual, tensors))
+    exact = plan.exact or any(map(_is_unusual, tensors))
+    exact = exact or (tensors[0].dtype in plan.exact_dtypes and plan.suspects(tensors))
     if exact or (plan.needs.nondeterministic and C._get_deterministic_algorithms()):
         return _Path.EXACT
     return _Path.DIRECT
@@ -143,7 +144,7 @@ def after_failure(error: Exception, target: Placement, func: Any, args: Any, kwa
     plan = plans[func]
 
     def retry(*args: Any, **kwargs: Any) -> Any:
-        return _call(plan, target, _Path.DIRECT, func, args, kwargs)
+        return _call(plan, target, _Path.EXACT, func, args, kwargs)
 
     failure = Failure(error, plan.name.removeprefix("aten::"), args, kwargs, retry)
     result = plans.backend.after_failure(failure) if raised_by_kernel(error) else NotImplemented
@@ -171,7 +172,7 @@ def _call(plan: Plan, target: Placement, path: _Path, func: Any, args: Any, kwar
     if path is not _Path.DIRECT:
         with exactly(target, judging=path is _Path.JUDGED):
             result = func(*args, **kwargs)
-        if plan.heavy:
+        if plan.exact_dtypes:
             cpu_kernels.note_half_graph(result)
     elif plan.random:
         with suspended(), rng.drawing(target.index):

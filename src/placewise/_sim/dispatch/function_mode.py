@@ -87,7 +87,8 @@ def _one_gpu(plan: Plan, values: Iterable[Any], target: Any) -> Any:
                 if target is None:
                     if tag.name not in state.fast:
                         return False
-                    if plan.exact_dtypes and value.dtype in plan.exact_dtypes:
+                    dtypes = plan.exact_dtypes
+                    if dtypes and value.dtype in dtypes and plan.suspects(values):
                         return False
                     target = tag.derived
                 elif tag.name is not target.name:

@@ -1,5 +1,6 @@
 """What to do with each torch function, decided once, from its name."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 
 from placewise._sim.core.backend import Backend, Needs
 from placewise._sim.core.dtypes import HALVES
+from placewise._sim.core.placement import tensors_in
 from placewise._sim.core.schema import VIEWS, draws_random_numbers, is_extension
 from placewise._sim.core.stand_ins import EXTENSION, Handler
 from placewise._sim.core.torch_private import OPERATOR_TYPES
@@ -39,6 +41,10 @@ class Plan:
     heavy: bool  # in half precision
     random: bool
     quiet: bool  # On one GPU, a watcher learns all of it from the results being placed.
+
+    def suspects(self, values: Iterable[Any]) -> bool:
+        """Whether a call whose first tensor has one of `exact_dtypes` needs the exact path."""
+        return self.needs.suspect is None or self.needs.suspect(tensors_in(values))
 
 
 def _name_of(function: Any) -> str:
