@@ -64,6 +64,8 @@ class Placement:
     All results of one GPU root share one placement, which keeps the fast path free of allocation.
     """
 
+    unreadable = ""  # A subclass whose `name` is no device's says here why its memory is gone.
+
     __slots__ = (
         "__weakref__",
         "derived",

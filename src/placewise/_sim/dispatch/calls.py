@@ -214,6 +214,8 @@ def _binds(rule: Any, positionals: int, *keywords: str) -> bool:
 
 def _require_present(machine: Machine, tensor: torch.Tensor, placement: Placement) -> None:
     """A tensor keeps its GPU from an earlier simulation, or from the parent of a fork."""
+    if placement.unreadable:
+        refuse(Refusal(placement.unreadable, misplaced=False))
     if machine.forked:
         raise machine.backend.device_error(Fault.FORKED, placement.index, machine.count())
     if placement.index >= machine.count() or not is_gpu(placement.device):
