@@ -13,7 +13,7 @@ from torch.utils import _pytree
 
 import placewise as pw
 
-from .timing import Row, Work, best_times, duration
+from .timing import Row, Work, best_times
 
 SIZES = (3, 100, 10_000)
 
@@ -27,7 +27,7 @@ class Sample:
 def rows() -> Iterator[Row]:
     for size in SIZES:
         times = best_times(_moves(_batch(size), torch.device("cpu")))
-        yield _speed_up(f"to_device, nothing to move, {size:,} tensors", times, 2)
+        yield _against_fastest(f"to_device, nothing to move, {size:,} tensors", times)
     for size in SIZES:
         yield from _copies(f"to_device, a cast, {size:,} tensors", _casts(_batch(size)))
     for size in SIZES:
@@ -75,16 +75,14 @@ def _casts(batch: object) -> dict[str, Work]:
 
 def _copies(work: str, works: dict[str, Work]) -> Iterator[Row]:
     times = best_times(works)
-    yield _speed_up(work, {name: times[name] for name in ("placewise", "optree")}, 1)
-    del times["optree"]
-    yield _speed_up(work, times, 1.15)
+    yield Row(work, "optree", times["placewise"] / times.pop("optree"), times["placewise"])
+    yield _against_fastest(work, times)
 
 
-def _speed_up(work: str, times: dict[str, float], target: float) -> Row:
+def _against_fastest(work: str, times: dict[str, float]) -> Row:
     ours = times["placewise"]
     theirs, peer = min((time, name) for name, time in times.items() if name != "placewise")
-    against = f"speed of {peer}" + (f", best of {len(times) - 1}" if len(times) > 2 else "")
-    return Row(work, against, theirs / ours, at_least=target, detail=duration(ours))
+    return Row(work, f"{peer}, the fastest of {len(times) - 1} libraries", ours / theirs, ours)
 
 
 def _growth() -> Iterator[Row]:
@@ -100,7 +98,7 @@ def _growth() -> Iterator[Row]:
         works = {"small": partial(call, make(10_000)), "large": partial(call, make(100_000))}
         times = best_times(works, rounds=3)
         ratio = times["large"] / 10 / times["small"]
-        yield Row(work, "time per tensor at 10,000", ratio, detail=duration(times["large"]))
+        yield Row(work, "10,000 tensors, per tensor", ratio, times["large"])
 
 
 def _check() -> Row:
@@ -116,10 +114,5 @@ def _check() -> Row:
         }
     )
     extra = times["checked"] - times["bare"]
-    return Row(
-        "@same_device, three tensors: added time",
-        "time of one tiny addition",
-        extra / times["addition"],
-        at_most=3,
-        detail=duration(extra),
-    )
+    work = "@same_device, three tensors: added time"
+    return Row(work, "one tiny addition", extra / times["addition"], extra)

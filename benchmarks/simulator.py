@@ -13,7 +13,7 @@ import torch
 
 import placewise
 
-from .timing import Row, Timer, Work, best_of, duration, timer
+from .timing import Row, Timer, Work, best_of, timer
 
 Builder = Callable[[str], Work]  # From a device to the work on it.
 
@@ -35,9 +35,8 @@ def simulated(build: Builder, record: bool = False) -> Timer:
     return in_simulation
 
 
-def row(work: str, against: str, ours: float, theirs: float, at_most: float) -> Row:
-    detail = f"{duration(ours)} against {duration(theirs)}"
-    return Row(work, against, ours / theirs, at_most=at_most, detail=detail)
+def row(work: str, other: str, ours: float, theirs: float) -> Row:
+    return Row(work, other, ours / theirs, ours)
 
 
 def repeated(statement: str) -> Builder:
@@ -55,9 +54,7 @@ def tiny_operators() -> Iterator[Row]:
     for name, statement in statements.items():
         build = repeated(statement)
         best = best_of({"cpu": on_cpu(build), "gpu": simulated(build)}, seconds=0.02)
-        yield row(
-            f"Simulated {name}, 4 by 4", "plain CPU", best["gpu"] / 100, best["cpu"] / 100, 3.5
-        )
+        yield row(f"Simulated {name}, 4 by 4", "plain CPU", best["gpu"] / 100, best["cpu"] / 100)
 
 
 def training_step(model: torch.nn.Module, loss: Work, dtype: torch.dtype | None = None) -> Work:
@@ -75,9 +72,9 @@ def training_step(model: torch.nn.Module, loss: Work, dtype: torch.dtype | None 
     return step
 
 
-def small_layer(device: str) -> Work:
+def small_layer(device: str, sequences: int) -> Work:
     layer = torch.nn.TransformerEncoderLayer(64, 4, 256, batch_first=True).to(device)
-    batch = torch.randn(8, 32, 64, device=device)
+    batch = torch.randn(sequences, 32, 64, device=device)
     return training_step(layer, lambda: layer(batch).square().mean())
 
 
@@ -92,30 +89,26 @@ def language_model(device: str, dtype: torch.dtype | None = None) -> Work:
 
 
 def small_training() -> Iterator[Row]:
-    timers = {
-        "cpu": on_cpu(small_layer),
-        "Simulated": simulated(small_layer),
-        "Recorded": simulated(small_layer, record=True),
-    }
-    best = best_of(timers, rounds=30, seconds=0.1)
-    for name, at_most in [("Simulated", 1.5), ("Recorded", 3.5)]:
-        yield row(
-            f"{name} AdamW step, width-64 layer", "plain CPU", best[name], best["cpu"], at_most
-        )
+    for sequences in (1, 8):
+        build = functools.partial(small_layer, sequences=sequences)
+        variants = {"Simulated": simulated(build), "Recorded": simulated(build, record=True)}
+        best = best_of({"cpu": on_cpu(build), **variants}, rounds=30, seconds=0.1)
+        for name in variants:
+            work = f"{name} AdamW step, width-64 layer, {sequences} by 32 tokens"
+            yield row(work, "plain CPU", best[name], best["cpu"])
 
 
 def large_training() -> Iterator[Row]:
     variants = {
-        "Simulated distilgpt2 step": (simulated(language_model), 1.1),
-        "Recorded distilgpt2 step": (simulated(language_model, record=True), 1.15),
+        "Simulated distilgpt2 step": simulated(language_model),
+        "Recorded distilgpt2 step": simulated(language_model, record=True),
     }
     for name in ("float16", "bfloat16"):
         build = functools.partial(language_model, dtype=getattr(torch, name))
-        variants[f"Simulated distilgpt2 step, {name} autocast"] = simulated(build), 1.5
-    timers = {name: run for name, (run, _) in variants.items()}
-    best = best_of({"cpu": on_cpu(language_model), **timers}, rounds=4)
-    for name, (_, at_most) in variants.items():
-        yield row(name, "plain CPU, float32", best[name], best["cpu"], at_most)
+        variants[f"Simulated distilgpt2 step, {name} autocast"] = simulated(build)
+    best = best_of({"cpu": on_cpu(language_model), **variants}, rounds=4)
+    for name in variants:
+        yield row(name, "plain CPU, float32", best[name], best["cpu"])
 
 
 def peak_memory() -> Iterator[Row]:
@@ -129,7 +122,7 @@ def peak_memory() -> Iterator[Row]:
             raise subprocess.CalledProcessError(child.returncode, child.args)
         peaks[device] = usage.ru_maxrss
     ratio = peaks["cuda"] / peaks["cpu"]
-    yield Row("Simulated distilgpt2 step, peak memory", "plain CPU", ratio, at_most=1.1)
+    yield Row("Simulated distilgpt2 step, peak memory", "plain CPU", ratio)
 
 
 def whole_run() -> Iterator[Row]:
@@ -145,7 +138,7 @@ def whole_run() -> Iterator[Row]:
 
         ours = python("-m", "placewise", "run", str(script), "cuda")
         best = best_of({"ours": ours, "python": python(str(script), "cpu")}, rounds=5)
-    yield row("`placewise run`, one product", "`python`", best["ours"], best["python"], 1.25)
+    yield row("`placewise run`, one product", "`python`", best["ours"], best["python"])
 
 
 def rows() -> Iterator[Row]:

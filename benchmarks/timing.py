@@ -3,33 +3,19 @@
 import gc
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 Work = Callable[[], object]
 Timer = Callable[[int], float]  # From a number of calls to the seconds that they took.
 
 
-@dataclass(frozen=True)
-class Row:
-    """One line of the table. `ratio` is held to `at_least` or `at_most`, if either is given."""
+class Row(NamedTuple):
+    """One line of the table. `ratio` is placewise's cost over the other's, so lower is better."""
 
     work: str
-    against: str
+    compared_with: str
     ratio: float
-    at_least: float | None = None
-    at_most: float | None = None
-    detail: str = ""
-
-    @property
-    def cells(self) -> tuple[str, ...]:
-        if self.at_least is not None:
-            target, met = f">= {self.at_least:g}", self.ratio >= self.at_least
-        elif self.at_most is not None:
-            target, met = f"<= {self.at_most:g}", self.ratio <= self.at_most
-        else:
-            return self.work, self.against, f"{self.ratio:.2f}", "", "", self.detail
-        verdict = "met" if met else "MISSED"
-        return self.work, self.against, f"{self.ratio:.2f}", target, verdict, self.detail
+    seconds: float | None = None  # placewise's
 
 
 def timer(work: Work) -> Timer:
@@ -79,8 +65,9 @@ def duration(seconds: float) -> str:
 
 
 def table(rows: Iterable[Row]) -> str:
-    """The rows as a Markdown table."""
-    lines = [("Work", "Against", "Ratio", "Target", "", "Time"), *(row.cells for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    lines.insert(1, tuple("-" * width for width in widths))
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    """The rows as the Markdown table of docs/benchmarks.md."""
+    lines = ["| Work | Compared with | Ratio | placewise's time |", "|---|---|---:|---:|"]
+    for work, other, ratio, seconds in rows:
+        time = "" if seconds is None else duration(seconds)
+        lines.append(f"| {work} | {other} | {ratio:.2f} | {time} |")
+    return "\n".join(lines)
