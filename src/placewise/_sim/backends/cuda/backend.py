@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from placewise._sim.aten.functions import FOLLOW_FIRST
 from placewise._sim.core.backend import Backend, Failure, Fault, Needs
 from placewise._sim.core.call import Call, Refusal
 from placewise._sim.core.dtypes import QUANTIZED
@@ -75,7 +76,7 @@ class Cuda(Backend):
             exact=function in kernels.CPU_ONLY_FUNCTIONS,
             exact_dtypes=dtypes | QUANTIZED if function in quantized_on_cpu_only() else dtypes,
             nondeterministic=stem in kernels.MAYBE_NONDETERMINISTIC,
-            follows_first=function.removeprefix("aten::") in functions.FOLLOW_FIRST,
+            follows_first=function.removeprefix("aten::") in FOLLOW_FIRST,
             takes_cpu_scalar=stem in _TAKE_CPU_SCALAR,
         )
 

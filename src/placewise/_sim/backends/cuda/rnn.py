@@ -1,4 +1,4 @@
-"""Recurrent layers as cuDNN runs them, and packed sequences."""
+"""Recurrent layers as cuDNN runs them."""
 
 import functools
 from typing import Any
@@ -6,14 +6,12 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from placewise._sim.aten import packed_sequences
+from placewise._sim.aten.functions import RECURRENT
 from placewise._sim.core.call import Refusal
-from placewise._sim.core.frames import user_site
 from placewise._sim.core.machine import state
 from placewise._sim.core.placement import (
     HOST,
-    How,
-    Placement,
-    place,
     placement_of,
     settle,
     tensors_in,
@@ -23,8 +21,6 @@ from placewise._sim.core.stand_ins import Handlers, TorchPatches
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch import autocast
 from placewise._sim.dispatch.calls import run
-
-from .rules.functions import RECURRENT
 
 _CUDNN_DTYPES = (torch.float16, torch.float32, torch.float64)
 _DOUBLE_BACKWARD = (
@@ -39,15 +35,9 @@ handles = Handlers()
 
 def install(patches: TorchPatches) -> None:
     patches.handle(handles)
+    packed_sequences.install(patches)
     # Gathering the weights into one buffer serves only speed.
     patches.provide(torch, "_use_cudnn_rnn_flatten_weight", lambda: False)
-
-
-@handles("_pack_padded_sequence", "_pad_packed_sequence")
-def _pack_or_pad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    data, sizes = run(func, args, kwargs)
-    place(sizes, Placement(HOST, How.MADE, user_site()))
-    return data, sizes
 
 
 @handles(*RECURRENT)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from placewise._sim.aten.operators import one_iterator
 from placewise._sim.core.call import Call, Operand, Refusal
 
 from .table import row_of
@@ -27,19 +28,6 @@ def same_device(operands: Sequence[Operand], wrapper: str) -> Refusal | None:
                 f"Expected all tensors to be on the same device, but got {operand.name} is on "
                 f"{operand.device}, different from other tensors on {operands[0].device} "
                 f"(when checking argument in method {wrapper})",
-                operands,
-            )
-    return None
-
-
-def one_iterator(operands: Sequence[Operand], spared: Operand | None = None) -> Refusal | None:
-    """`compute_types` in ATen/TensorIterator.cpp. Outputs come first in `operands`."""
-    common = next((operand for operand in operands if operand.on_gpu), None)
-    for operand in operands:
-        if common and operand is not spared and operand.index != common.index:
-            return Refusal(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{common.device} and {operand.device}!",
                 operands,
             )
     return None
@@ -82,16 +70,3 @@ def _kernel_complaint(call: Call, name: str) -> str:
             "tensor2 terms."
         )
     return complaint
-
-
-def out_on_result_device(call: Call) -> Refusal | None:
-    """`resize_out` in torchgen/dest/register_dispatch_key.py."""
-    inputs = [o for o in call.operands() if o.name not in call.signature.outputs]
-    for out in call.operands(*call.signature.outputs) if call.signature.outputs else ():
-        if inputs and out.name != "self" and out.index != inputs[0].index:
-            return Refusal(
-                f"Expected out tensor to have device {inputs[0].device}, but got {out.device} "
-                "instead",
-                [out, *inputs],
-            )
-    return None
