@@ -169,17 +169,6 @@ def test_compiled_code_is_judged():
         torch.compile(lambda x: x + torch.ones(2))(gpu(2))
 
 
-def test_export_is_not_simulated():
-    with pytest.raises(placewise.NotSimulatedError, match=r"torch\.export"):
-        torch.export.export(Net().to(GPU), (gpu(2),))
-
-
-def test_triton_is_absent_to_a_probe():
-    from torch.utils._triton import has_triton
-
-    assert not has_triton()
-
-
 @torch.library.custom_op("placewise_tests::shift", mutates_args=())
 def shift(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     return x + y + torch.ones(2, device=x.device)

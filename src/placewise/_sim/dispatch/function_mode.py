@@ -20,13 +20,12 @@ from placewise._sim.core.placement import (
 )
 from placewise._sim.core.stand_ins import WITH_DEVICE, TorchPatches
 from placewise._sim.core.torch_private import (
-    faking,
     no_function_override,
     subclasses_enabled,
     unseen,
 )
 
-from . import mode_stack
+from . import fake_calls, mode_stack
 from .calls import after_failure, check_results, run, under_autocast
 from .plans import Plan, plans
 from .python_functions import descend
@@ -113,8 +112,10 @@ _deferral = _Deferral()
 
 
 def _intercept(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if state.machine is None or faking():  # A thread may outlive its simulation.
+    if state.machine is None:  # A thread may outlive its simulation.
         return func(*args, **kwargs)
+    if fake_calls.is_fake_call(args):
+        return fake_calls.call(plans[func], func, types, args, kwargs)
     for kind in types:
         overrides = kind not in PLAIN_TYPES and kind.__torch_function__ is not no_function_override
         if overrides and subclasses_enabled():

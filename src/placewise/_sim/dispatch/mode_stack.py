@@ -38,9 +38,14 @@ def is_on() -> bool:
     return bool(function_depth()) and function_mode_at(0) is _mode[0]
 
 
+def programs_modes() -> list[Any]:
+    """The modes on this thread's stack other than ours, from the bottom."""
+    stack = map(function_mode_at, range(function_depth()))
+    return [mode for mode in stack if not isinstance(mode, Ours)]
+
+
 def _rebuild(with_ours: bool) -> None:
-    stack: list[Any] = [function_mode_at(level) for level in range(function_depth())]
-    others = [mode for mode in stack if not isinstance(mode, Ours)]
+    others = programs_modes()
     while function_depth():
         pop_function_mode()
     for mode in [*_mode, *others] if with_ours else others:
@@ -96,3 +101,9 @@ def lifted() -> Iterator[None]:
     with _kept_as_found():
         turn_off()
         yield
+
+
+def call_lifted(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A stand-in for a function of torch's that must find only the program's modes."""
+    with lifted():
+        return function(*args, **kwargs)

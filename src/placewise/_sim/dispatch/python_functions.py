@@ -16,7 +16,7 @@ import torch.overrides
 from placewise._sim.core.frame_tricks import handed_over_by
 from placewise._sim.core.machine import state
 from placewise._sim.core.placement import PLAIN_TYPES
-from placewise._sim.core.stand_ins import TorchPatches
+from placewise._sim.core.stand_ins import Handler, TorchPatches
 from placewise._sim.core.torch_private import (
     C,
     function_depth,
@@ -24,8 +24,7 @@ from placewise._sim.core.torch_private import (
     subclasses_enabled,
 )
 
-from . import mode_stack
-from .calls import run
+from . import calls, mode_stack
 
 _NEVER_OVERRIDE = PLAIN_TYPES | {type(None), int, float, bool}
 _patches: list[TorchPatches] = []
@@ -52,7 +51,7 @@ def _has_torch_function_variadic(*values: Any) -> bool:
     return _has_torch_function(values)
 
 
-_PREDICATES: dict[str, tuple[Any, Callable[..., bool]]] = {
+PREDICATES: dict[str, tuple[Any, Callable[..., bool]]] = {
     "has_torch_function": (C._has_torch_function, _has_torch_function),
     "has_torch_function_unary": (C._has_torch_function_unary, _has_torch_function_unary),
     "has_torch_function_variadic": (C._has_torch_function_variadic, _has_torch_function_variadic),
@@ -63,12 +62,15 @@ def install(patches: TorchPatches) -> None:
     patches.on_undo(_patches.clear)
     _patches.append(patches)
     builtins = torch.jit._builtins._get_builtin_table()
-    for _, predicate in _PREDICATES.values():
+    for _, predicate in PREDICATES.values():
         # TorchScript compiles those functions from source, and must know what these names mean.
         patches.item(builtins, id(predicate), "aten::has_torch_function")
 
 
-def descend(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def descend(
+    func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Handler = calls.run
+) -> Any:
+    """`run` takes a function that cannot be followed."""
     asker = handed_over_by()
     if asker is None:  # A Python method that shadows a builtin one, which is what called us.
         return run(func, args, kwargs)
@@ -76,20 +78,28 @@ def descend(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         with mode_stack.seen():
             return func(*args, **kwargs)
     # It asks through `torch.overrides`, which stays as it is since `torch._dynamo` indexes it.
-    if hasattr(torch.overrides, "redispatch_function"):
+    if hasattr(torch.overrides, "redispatch_function") and _asked_by(asker):
         with mode_stack.seen():
             return torch.overrides.redispatch_function(func, types, args, kwargs)
     return run(func, args, kwargs)
+
+
+def replace_predicates_in(namespace: dict[str, Any]) -> None:
+    for name, (real, ours) in PREDICATES.items():
+        if namespace.get(name) is real:
+            _patches[0].item(namespace, name, ours)
+
+
+def _asked_by(asker: FrameType) -> set[str]:
+    """A few functions, such as `torch.amp._enter_autocast`, hand themselves over unasked."""
+    return PREDICATES.keys() & asker.f_code.co_names
 
 
 def _replace_predicates(asker: FrameType) -> bool:
     namespace = asker.f_globals
     if namespace is vars(torch.overrides):
         return False
-    for name, (real, ours) in _PREDICATES.items():
-        if namespace.get(name) is real:
-            _patches[0].item(namespace, name, ours)
-    asked = _PREDICATES.keys() & asker.f_code.co_names
+    replace_predicates_in(namespace)
     return "overrides" not in asker.f_code.co_names and any(
-        namespace.get(name) is _PREDICATES[name][1] for name in asked
+        namespace.get(name) is PREDICATES[name][1] for name in _asked_by(asker)
     )

@@ -43,14 +43,9 @@ handles = Handlers()
 def install(patches: TorchPatches) -> None:
     patches.handle(handles)
     patches.wrap(C._nested, "nested_tensor", _nested_tensor)
+    # `set_default_device` insists on the bottom of the stack. Ours goes back under it.
     for name in ("__enter__", "__exit__"):
-        patches.wrap(_device.DeviceContext, name, _without_our_mode)
-
-
-def _without_our_mode(original: Any, *args: Any) -> Any:
-    """`set_default_device` insists on the bottom of the stack. Ours goes back under it."""
-    with mode_stack.lifted():
-        return original(*args)
+        patches.wrap(_device.DeviceContext, name, mode_stack.call_lifted)
 
 
 def _target(kwargs: dict[str, Any], like: Any = None) -> tuple[Placement, dict[str, Any]]:

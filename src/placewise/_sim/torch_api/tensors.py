@@ -12,6 +12,7 @@ from placewise._sim.core.placement import (
     How,
     Placement,
     home_of,
+    is_gpu,
     placement_of,
     settle,
     simulated,
@@ -21,6 +22,7 @@ from placewise._sim.core.placement import (
 from placewise._sim.core.refusal import refuse, remember_source
 from placewise._sim.core.stand_ins import Handlers, TorchPatches, wrapping
 from placewise._sim.core.torch_private import C, faking, unseen
+from placewise._sim.dispatch.aliases import from_alias, to_alias
 from placewise._sim.dispatch.calls import run
 
 _real_device = C.TensorBase.device.__get__
@@ -53,14 +55,15 @@ def _device(tensor: torch.Tensor) -> torch.device:
     with unseen():
         tag = tag_of(tensor) or (surroundings.guess and placement_of(tensor))
         if tag is None or tag.index == HOST:
-            return remember_source(_real_device(tensor), tag)
+            return remember_source(from_alias(_real_device(tensor)), tag)
     return tag.device
 
 
 @handles("get_device")
 def _get_device(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    index = placement_of(args[0]).index if args else HOST
-    return int(func(*args, **kwargs)) if index == HOST else index
+    if args and is_gpu(device := args[0].device):
+        return int(device.index)
+    return int(func(*args, **kwargs))
 
 
 @handles("device", "_parse_to")
@@ -79,7 +82,7 @@ def _parse_device(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 
 @handles("record_stream")
 def _record_stream(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if placement_of(args[0]).index == HOST:
+    if not is_gpu(args[0].device):
         func(*args, **kwargs)
     else:
         current().watchers.stream_recorded(*args, *kwargs.values())
@@ -148,7 +151,9 @@ def _make_wrapper(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     kwargs.update(zip(_WRAPPER_PARAMETERS, args[_WRAPPER_POSITIONALS:], strict=False))
     args = args[:_WRAPPER_POSITIONALS]
     device = kwargs.get("device")
-    index = HOST if device is None or faking() else current().index_of(device)
+    if device is not None and faking():
+        return original(*args, **{**kwargs, "device": to_alias(as_device(device))})
+    index = HOST if device is None else current().index_of(device)
     if index == HOST:
         return original(*args, **kwargs)
     # Autograd aborts the process if `dispatch_device` lets the subclass name the GPU.
