@@ -7,14 +7,17 @@ from . import (
     build,
     computed,
     driver,
+    extensions,
     fft,
     fused_kernels,
+    graph_trees,
     memory,
     nccl,
     profiler,
     rnn,
     streams,
     tensors,
+    triton,
     unsupported,
 )
 from .backend import Cuda
@@ -25,6 +28,7 @@ _MODULES = (
     unsupported,  # first, since the others replace what they do support
     *(build, driver, streams, memory, tensors, profiler),
     *(attention, computed, fft, fused_kernels, rnn, nccl),
+    *(extensions, graph_trees, triton),
 )
 
 
