@@ -24,6 +24,15 @@ ARGUMENTS = {
     "obj": lambda: torch.ones(1).cuda(),
 }
 
+# Every other public name must work. Older releases lack some of these.
+NOT_SIMULATED = """
+    CUDAGraph graph graph_pool_handle make_graphed_callables Graph
+    export_dot export_graph_data GreenContext current_blas_handle current_solver_handle
+    CUDAPluggableAllocator caching_allocator_alloc caching_allocator_delete change_current_allocator
+    MemPool use_mem_pool clock_rate device_memory_used list_gpu_processes memory_usage power_draw
+    temperature utilization get_device_capability
+""".split()
+
 
 def public_callables():
     for module in (torch.cuda, torch.accelerator):
@@ -35,7 +44,7 @@ def public_callables():
 
 
 @pytest.mark.parametrize(("module", "name"), list(public_callables()))
-def test_each_public_name_works_or_is_not_simulated(module, name, simulation):
+def test_each_public_name_works_unless_it_is_listed_as_not_simulated(module, name, simulation):
     function = getattr(module, name)
     try:
         parameters = inspect.signature(function).parameters.values()
@@ -46,12 +55,15 @@ def test_each_public_name_works_or_is_not_simulated(module, name, simulation):
     torch.cuda.init()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        try:
-            result = function(*(ARGUMENTS.get(name, int)() for name in names))
-        except placewise.NotSimulatedError as error:
-            assert [str(error)] == [str(swallowed) for swallowed in simulation.not_simulated]
-        else:
-            assert not name.endswith(("Tensor", "Storage")) or result.device.type == "cuda"
+        arguments = [ARGUMENTS.get(name, int)() for name in names]
+        if name in NOT_SIMULATED:
+            with pytest.raises(placewise.NotSimulatedError) as caught:
+                function(*arguments)
+            assert [str(error) for error in simulation.not_simulated] == [str(caught.value)]
+            return
+        result = function(*arguments)
+    assert not simulation.not_simulated
+    assert not name.endswith(("Tensor", "Storage")) or result.device.type == "cuda"
 
 
 def test_the_machine():
