@@ -1,4 +1,7 @@
-"""Which aten operators copy between devices, and which make the host wait."""
+"""Which aten operators copy between devices, and which make the host sync.
+
+Paths in the comments are under aten/src/ATen/native in PyTorch.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -7,7 +10,7 @@ import torch
 
 from placewise._sim.core.call import Call, operand_of
 from placewise._sim.core.events import Copy
-from placewise._sim.core.placement import HOST, tag_of
+from placewise._sim.core.placement import HOST, tag_of, tensors_in
 from placewise._sim.core.registry import Registry
 
 # A rule yields the operator's copies, and the reason for each wait that is no copy.
@@ -27,7 +30,7 @@ def _brought_to(index: int, value: Any) -> Events:
     """The blocking copy of a tensor that is known to be on another device."""
     operand = operand_of("", value)
     if operand and operand.index != index:
-        yield Copy(value.nbytes, operand.index, index, False, None)
+        yield Copy(value.nbytes, operand.index, index, False, read=value)
 
 
 @_rule("_local_scalar_dense")
@@ -106,15 +109,16 @@ def _bernoulli(call: Call) -> Events:
         yield from _brought_to(call.index, call["p"])
 
 
-@_rule("copy_")
-def _copy(call: Call) -> Events:
-    """cuda/Copy.cu."""
-    target, source = call.operand("self"), call.operand("src")
-    if not (target and source) or target.index == source.index:
-        return
-    tensor = target.tensor
-    if tensor.layout == torch.strided and not tensor.is_nested:
-        yield Copy(tensor.nbytes, source.index, target.index, bool(call["non_blocking"]), tensor)
+@_rule("copy_", "_foreach_copy_")
+def copies_of(call: Call) -> Iterator[Copy]:
+    """cuda/Copy.cu. Lists that span devices are copied one by one."""
+    for written, read in zip(tensors_in([call["self"]]), tensors_in([call["src"]]), strict=False):
+        target, source = operand_of("self", written), operand_of("src", read)
+        if not (target and source) or target.index == source.index:
+            continue
+        if written.layout == torch.strided and not written.is_nested:
+            non_blocking = bool(call["non_blocking"])
+            yield Copy(written.nbytes, source.index, target.index, non_blocking, written, read)
 
 
 @_rule("lift_fresh")
@@ -122,7 +126,7 @@ def _list_as_index(call: Call) -> Events:
     """Python's indexing builds a list on the tensor's device, and a number on the CPU."""
     tensor = call["self"]
     if tensor.dim():
-        yield Copy(tensor.nbytes, HOST, call.index, False, None)
+        yield Copy(tensor.nbytes, HOST, call.index, False)
 
 
 @_rule("index", "_unsafe_index")
@@ -157,7 +161,7 @@ def _indices(call: Call, index: int) -> Events:
             yield "indexing by a mask"
         elif index != HOST:
             size = int(each.count_nonzero()) * each.dim() * torch.int64.itemsize
-            yield Copy(size, HOST, index, True, None)
+            yield Copy(size, HOST, index, True)
 
 
 def events_of(call: Call) -> Iterable[Copy | str]:
