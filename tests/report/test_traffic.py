@@ -168,37 +168,3 @@ def test_sync_debug_mode(record, marked):
         torch.cuda.set_sync_debug_mode(2)
     with pw.simulate():
         assert torch.cuda.get_sync_debug_mode() == 0
-
-
-def test_an_early_read_is_reported_with_both_lines(recording, marked):
-    for _ in range(3):
-        result = torch.ones(2, device="cuda").to("cpu", non_blocking=True)  # copy
-        result[0].item()  # read
-    (error,) = recording.report().errors
-    assert (error.kind, error.line, error.count) == ("stale read", *marked("read"), 3)
-    assert error.cause == f"{__file__}:{marked('copy')[0]}"
-
-
-@pytest.mark.parametrize(
-    ("statement", "is_stale"),
-    [
-        ("r.tolist()", True),
-        ("str(r)", True),
-        ("r + 1", True),
-        ("torch.cat([c, r])", True),
-        ("c.copy_(r)", True),
-        ("torch.cuda.synchronize(1); r.sum()", True),
-        ("p[0].copy_(x, non_blocking=True); p[0].sum()", True),
-        ("torch.cuda.synchronize(); r.sum()", False),
-        ("g.item(); r.sum()", False),
-        ("e = torch.cuda.Event(); e.record(); e.query(); r.sum()", False),
-        ("r.shape, len(r), r.view(2, 2).T, r.detach()[0], r.float(), torch.ones_like(r)", False),
-        ("r.to('cuda', non_blocking=True), x.copy_(r, non_blocking=True)", False),
-        ("p[0].copy_(x, non_blocking=True); p[1].sum()", False),
-        ("c.copy_(x, non_blocking=True); c.sum()", False),
-    ],
-)
-def test_which_reads_are_stale(recording, statement, is_stale):
-    names = {**operands(), "p": torch.zeros(2, 4, pin_memory=True)}
-    exec(f"r = x.to('cpu', non_blocking=True); {statement}", names)
-    assert bool(recording.report().errors) == is_stale

@@ -53,7 +53,7 @@ class Recorder:
         return int(variable) if self._rank is None and variable.isdecimal() else self._rank
 
     def errors(self) -> list[Error]:
-        errors = self.mistakes.errors() + self._machine.part(Traffic).stale_reads.errors()
+        errors = self.mistakes.errors()
         return errors if self.rank is None else [replace(e, ranks=[self.rank]) for e in errors]
 
     def report(self) -> Report:

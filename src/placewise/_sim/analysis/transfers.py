@@ -1,12 +1,10 @@
-"""Transfers and waits as they happen: for the report, and for `set_sync_debug_mode`."""
+"""Transfers and syncs as they happen: for the report, and for `set_sync_debug_mode`."""
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
-
-import torch
 
 from placewise._sim.core.call import Call
 from placewise._sim.core.events import Copy, Watcher
@@ -16,8 +14,6 @@ from placewise._sim.core.machine import Machine
 from placewise._sim.core.placement import HOST, device_at
 from placewise._sim.report.entries import Transfer, Wait
 from placewise._sim.report.merge import ranked_transfers, ranked_waits
-
-from .stale_reads import StaleReads
 
 _FLAGGED = "called a synchronizing CUDA operation"  # c10/cuda/CUDAFunctions.cpp
 _WARN, _RAISE = 1, 2
@@ -37,7 +33,6 @@ class Traffic(Watcher):
         self.clear()
 
     def clear(self) -> None:
-        self.stale_reads = StaleReads()
         self._lock = threading.RLock()
         self._transfers: dict[Line, list[int]] = {}  # count, bytes to a GPU, bytes to the CPU
         self._waits: dict[tuple[Line, str], int] = {}
@@ -68,12 +63,11 @@ class Traffic(Watcher):
         finally:
             self._muted.on = before
 
-    def calling(self, name: str, tensors: list[torch.Tensor]) -> None:
-        if self.stale_reads.in_flight:
-            self.stale_reads.check(name, tensors)
+    def syncs_of(self, call: Call) -> Iterable[Copy | str]:
+        return () if self._muted.on else self._machine.backend.waits(call)
 
     def operated(self, call: Call, result: Any) -> None:
-        for event in () if self._muted.on else self._machine.backend.waits(call):
+        for event in self.syncs_of(call):
             if isinstance(event, Copy):
                 self.copied(event)
             else:
@@ -90,16 +84,11 @@ class Traffic(Watcher):
                 totals = self._transfers.setdefault(line, [0, 0, 0])
                 totals[0] += first
                 totals[1 + to_cpu] += copy.size
-            if to_cpu and copy.non_blocking:
-                self.stale_reads.expect(copy, line)
         if not copy.non_blocking:
             reason = f"blocking copy to {'the CPU' if to_cpu else 'a GPU'}"
             self.waited(reason, max(copy.source, copy.target), flagged=True)
 
     def waited(self, what: str, index: int, flagged: bool) -> None:
-        self.stale_reads.arrived(index)
-        if what == "Event.query":  # It shows that work is done, without waiting for it.
-            return
         call = running_call()
         if not is_first_in(call, "wait"):
             return

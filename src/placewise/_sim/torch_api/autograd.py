@@ -111,9 +111,14 @@ def _run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
     seeds = _placements(given["grad_tensors"])
     source = first_gpu(filter(None, [*roots, *seeds, *inputs]))
     state.operations += source is not None
-    watched = current().watchers or cpu_kernels.backward_needs_exact_path()
-    with mode_stack.seen(), exactly(source, judging=False) if watched else guessing(source):
-        gradients = original(*args, **kwargs)
+    watchers = current().watchers
+    watched = watchers or cpu_kernels.backward_needs_exact_path()
+    watchers.backward_began()
+    try:
+        with mode_stack.seen(), exactly(source, judging=False) if watched else guessing(source):
+            gradients = original(*args, **kwargs)
+    finally:
+        watchers.backward_ended()
     if gradients is None or kwargs.get("accumulate_grad"):
         return gradients
     return tuple(map(_delivered, gradients, inputs))

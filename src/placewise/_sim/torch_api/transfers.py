@@ -58,6 +58,8 @@ def move(tensor: torch.Tensor, device: torch.device, **options: Any) -> Any:
     non_blocking = bool(options.get("non_blocking"))
     if non_blocking and index == HOST:
         home_of(result)._placewise_pinned = True
+    if non_blocking:
+        current().backend.copy_queued(_described(result, source.index, index, True, tensor))
     report_copy(result, source.index, index, non_blocking, tensor)
     if result.grad_fn is not None:
         result.grad_fn.register_hook(lambda gradients, _: _copy_back(gradients, index, source))

@@ -14,6 +14,7 @@ from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
 
 from .allocator import Allocator, Block, Stat
+from .races.watcher import Races
 
 # By what they need. A CPU build lacks them, and would raise `AttributeError`.
 _UNSUPPORTED = {
@@ -105,6 +106,9 @@ def _free_and_total(index: int) -> tuple[int, int]:
 
 
 def _empty_cache() -> None:
+    """Giving memory back to the driver syncs the GPU, and there may be some to give."""
+    races = current().part(Races)
+    races.host_waits(races.order.mark_all())
     for index in range(current().count()):
         with _allocator(index) as allocator:
             allocator.empty_cache()

@@ -1,4 +1,4 @@
-"""Streams and events. Work is done when it is asked for, so they only keep order and time."""
+"""Streams and events. Work is done as it is asked for. These note the order that a GPU keeps."""
 
 import itertools
 import threading
@@ -7,21 +7,48 @@ from typing import Any, Self
 
 import torch
 
+from placewise._sim.analysis.transfers import Traffic
+from placewise._sim.core.call import by_name
+from placewise._sim.core.frames import direct_site
 from placewise._sim.core.machine import Machine, as_device, current, not_simulated
 from placewise._sim.core.placement import HOST, device_at
 from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
 from placewise._sim.torch_api.class_proxy import class_stand_in
 
+from .capturing import captures
+from .races.order import Mark, Queue
+from .races.watcher import Races
+
 _AnyStream: Any = torch.Stream
 _AnyEvent: Any = torch.Event
 _CUDA = 1  # c10::DeviceType
-_identifiers = itertools.count(1)
+_POOL = 32  # kStreamsPerPool in c10/cuda/CUDAStream.cpp. After that many, streams repeat.
+_numbers = itertools.count()
 
 
 class _Entered(threading.local):
     def __init__(self, machine: Machine) -> None:
         self.entered: list[tuple[int, Stream]] = []
+
+
+def _races() -> Races:
+    return current().part(Races)
+
+
+def _queue_of(stream: Any) -> Queue:
+    return stream.device_index, stream.stream_id
+
+
+def _capture_of(queue: Queue) -> Any:
+    return current().part(captures).get(queue)
+
+
+def _host_waits(what: str, index: int, mark: Mark, flagged: bool = False) -> None:
+    _races().host_waits(mark)
+    traffic = current().part(Traffic)
+    if traffic in current().watchers:
+        traffic.waited(what, index, flagged)
 
 
 class Stream(_AnyStream):  # type: ignore[misc]
@@ -31,13 +58,16 @@ class Stream(_AnyStream):  # type: ignore[misc]
         index = known.get("device_index")
         if index is None and device is not None:
             index = torch.cuda._get_device_index(device, optional=True)
+        is_new = "stream_id" not in known
         stream: Self = super().__new__(
             cls,
-            stream_id=known["stream_id"] if "stream_id" in known else next(_identifiers),
+            stream_id=next(_numbers) % _POOL + 1 if is_new else known["stream_id"],
             device_index=current().checked(index),
             device_type=_CUDA,
         )
         stream.priority = priority
+        if is_new and (site := direct_site()):
+            _races().stream_made(stream, site)
         return stream
 
     @property
@@ -51,19 +81,27 @@ class Stream(_AnyStream):  # type: ignore[misc]
         return 0, -3
 
     def query(self) -> bool:
+        """A program that has been told "done" may read its results, as after a sync."""
+        _races().host_waits(self._finished("Stream.query"))
         return True
 
     def is_capturing(self) -> bool:
-        return False
+        return _capture_of(_queue_of(self)) is not None
 
     def synchronize(self) -> None:
-        current().watchers.waited("Stream.synchronize", self.device_index, flagged=True)
+        mark = self._finished("Stream.synchronize")
+        _host_waits("Stream.synchronize", self.device_index, mark, flagged=True)
+
+    def _finished(self, asked_by: str) -> Mark:
+        if capture := _capture_of(_queue_of(self)):
+            capture.forbid(asked_by)
+        return _races().order.mark(_queue_of(self))
 
     def wait_event(self, event: Any) -> None:
-        pass
+        event.wait(self)
 
     def wait_stream(self, stream: Any) -> None:
-        pass
+        self.wait_event(Stream.record_event(stream))
 
     def record_event(self, event: Any = None) -> Any:
         event = Event() if event is None else event
@@ -92,10 +130,15 @@ class Event(_AnyEvent):  # type: ignore[misc]
     def __new__(cls, *_: Any, **__: Any) -> Self:
         return super().__new__(cls, "cpu")  # type: ignore[no-any-return]
 
-    def __init__(self, enable_timing: bool = False, *_: Any, **__: Any) -> None:
+    def __init__(self, enable_timing: bool = False, *flags: Any, **named: Any) -> None:
         self._timed = enable_timing
+        self._external = by_name(("blocking", "interprocess", "external"), flags, named).get(
+            "external"
+        )
         self._index = HOST
         self._time = 0.0
+        self._mark: Mark = {}
+        self._capture: Any = None  # the one in which it was recorded
 
     @property
     def device(self) -> torch.device | None:
@@ -108,31 +151,47 @@ class Event(_AnyEvent):  # type: ignore[misc]
     event_id = cuda_event
 
     def record(self, stream: Any = None) -> None:
-        index = current().checked(None if stream is None else stream.device_index)
+        queue = _queue_of(_current_stream(None) if stream is None else stream)
+        index = current().checked(queue[0])
         if self._index not in (HOST, index):
             raise RuntimeError(
                 f"Event device {self._index} does not match recording stream's device {index}."
             )
-        self._index, self._time = index, time.perf_counter()
+        self._index, self._time, self._capture = index, time.perf_counter(), _capture_of(queue)
+        self._mark = (self._capture or _races()).order.mark(queue)
 
     def wait(self, stream: Any = None) -> None:
-        pass
+        queue = _queue_of(_current_stream(None) if stream is None else stream)
+        if self._capture is None:
+            _races().order.wait(queue, self._mark)
+        elif not self._capture.is_open:
+            _races().order.wait(queue, self._finished("Event.wait"))
+        elif not self._external:
+            self._capture.join(queue, self._mark)
 
     def query(self) -> bool:
-        """A program that has been told "done" may read its results, as after a wait."""
-        if self._index != HOST:
-            current().watchers.waited("Event.query", self._index, flagged=False)
+        """A program that has been told "done" may read its results, as after a sync."""
+        _races().host_waits(self._finished("Event.query"))
         return True
 
     def synchronize(self) -> None:
         if self._index != HOST:
-            current().watchers.waited("Event.synchronize", self._index, flagged=False)
+            _host_waits("Event.synchronize", self._index, self._finished("Event.synchronize"))
+
+    def _finished(self, asked_by: str) -> Mark:
+        if self._capture is None:
+            return self._mark
+        if self._capture.is_open:
+            text = "operation not permitted on an event last recorded in a capturing stream"
+            self._capture.forbid(asked_by, text)
+        return _races().order.mark_all(self._index)  # Each replay may have recorded it.
 
     def elapsed_time(self, end_event: "Event") -> float:
         if not (self._timed and end_event._timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if HOST in (self._index, end_event._index):
             raise ValueError("Both events must be recorded before calculating elapsed time.")
+        end_event.query()  # CUDA gives a time only once both are done.
         return (end_event._time - self._time) * 1000
 
     def ipc_handle(self) -> bytes:
@@ -144,7 +203,7 @@ class Event(_AnyEvent):  # type: ignore[misc]
 
 def _current_id(index: int | None) -> tuple[int, int, int]:
     index = current().checked(index)
-    return current().stream(index), index, _CUDA
+    return _races().current(index)[1], index, _CUDA
 
 
 def _current_stream(index: int | None) -> Stream:
@@ -154,7 +213,21 @@ def _current_stream(index: int | None) -> Stream:
 
 def _set_stream(stream_id: int, device_index: int, device_type: int = _CUDA) -> None:
     current().select(device_index)
+    _races().current(device_index)  # In backward, the engine's own switch comes first.
     current().select_stream(device_index, stream_id)
+    _races().backward.switched((device_index, stream_id))
+
+
+def _synchronize(index: int | None = None) -> None:
+    index = current().checked(index)
+    for (gpu, _), capture in current().part(captures).items():
+        if gpu == index:
+            capture.forbid("synchronize")
+    _host_waits("synchronize", index, _races().order.mark_all(index))
+
+
+def _is_capturing() -> bool:
+    return _capture_of((index := current().selected(), current().stream(index))) is not None
 
 
 def _is_gpu(device: Any) -> bool:
@@ -208,8 +281,13 @@ def install(patches: TorchPatches) -> None:
         "_cuda_getDefaultStream": lambda index: (0, current().checked(index), _CUDA),
         "_cuda_getStreamFromExternal": lambda at, index: (at, current().checked(index), _CUDA),
         "_cuda_setStream": _set_stream,
+        "_cuda_synchronize": _synchronize,
+        "_accelerator_synchronizeDevice": _synchronize,
+        "_cuda_isCurrentStreamCapturing": _is_capturing,
+        "_cuda_sleep": lambda cycles: _races().watch_until_idle(),  # It is there to provoke races.
         "_accelerator_getStream": _current_stream,
         "_accelerator_setStream": lambda stream: _set_stream(stream.stream_id, stream.device_index),
     }
     for name, function in functions.items():
         patches.provide(C, name, function)
+    patches.provide(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", _is_capturing)

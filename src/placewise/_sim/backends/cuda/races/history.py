@@ -1,0 +1,141 @@
+"""Who has used which bytes of each storage, and which of those uses a new one races with."""
+
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from placewise._sim.core.frames import Site
+
+from .order import Order, Queue
+from .regions import Region, covers, overlap
+
+_MOST_REGIONS = 512  # of one storage on one stream. Forgetting older ones can only hide a race.
+_MOST_FREED = 256
+_ROUNDING = 512  # kMinBlockSize in c10/core/AllocatorConfig.h
+
+
+class Access(NamedTuple):
+    queue: Queue | None  # `None` is the host, whose work is done at once.
+    ticket: int
+    region: Region
+    writes: bool
+    partly: bool
+    name: str
+    site: Site | None
+
+
+class Race(NamedTuple):
+    earlier: Access
+    later: Access
+    freed: bool = False  # `earlier` used a tensor whose memory may now be `later`'s.
+
+
+class _Memory:
+    """One allocation. The allocator gives it to its `owner` again as soon as it is freed."""
+
+    __slots__ = ("accesses", "guests", "history", "inherited", "owner", "recorded", "size")
+
+    def __init__(self, history: "History", size: int, owner: Queue | None) -> None:
+        self.history = history
+        self.size = size
+        self.owner = owner
+        self.accesses: dict[Queue, dict[object, Access]] = {}  # the oldest first
+        self.guests: dict[Queue, Access] = {}  # the last use by each other stream
+        self.recorded: set[Queue] = set()  # by `record_stream`
+        self.inherited: list[Access] = []  # the guests of the tensor that had it before
+
+
+class History:
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._with_guests: dict[int, tuple[weakref.ref[Any], _Memory]] = {}
+        self._dead: deque[weakref.ref[Any]] = deque()  # A storage may die in any thread.
+        self._freed: deque[_Memory] = deque(maxlen=_MOST_FREED)
+
+    def knows(self, storage: Any) -> bool:
+        return self._find(storage) is not None
+
+    def _find(self, storage: Any) -> _Memory | None:
+        memory: _Memory | None = getattr(storage, "_placewise_memory", None)
+        return memory if memory and memory.history is self else None
+
+    def _memory_of(self, storage: Any, owner: Queue | None) -> _Memory:
+        if (memory := self._find(storage)) is None:
+            memory = storage._placewise_memory = _Memory(self, storage.nbytes(), owner)
+        return memory
+
+    def allocated(self, storage: Any, owner: Queue | None) -> None:
+        """A storage has new memory. With no `owner`, its reuse is not followed."""
+        if old := self._find(storage):
+            self._freed.append(old)
+        memory = storage._placewise_memory = _Memory(self, storage.nbytes(), owner)
+        while self._dead:
+            self._freed.append(self._with_guests.pop(id(self._dead.popleft()))[1])
+        for freed in list(self._freed):
+            if not (guests := self._unfinished_guests(freed)):
+                self._freed.remove(freed)
+            elif freed.owner == owner and _would_take(memory.size, freed.size):
+                self._freed.remove(freed)
+                memory.inherited = guests
+                return
+
+    def is_resized(self, storage: Any) -> bool:
+        memory = self._find(storage)
+        return memory is not None and memory.size != storage.nbytes()
+
+    def record(self, storage: Any, home: Queue, queue: Queue) -> None:
+        self._memory_of(storage, home).recorded.add(queue)
+
+    def _unfinished_guests(self, memory: _Memory) -> list[Access]:
+        return [
+            access
+            for queue, access in memory.guests.items()
+            if queue not in memory.recorded
+            and not self._order.is_before(queue, access.ticket, memory.owner)
+        ]
+
+    def use(self, storage: Any, home: Queue | None, access: Access) -> Race | None:
+        """`home` is taken for the owner of a storage whose allocation was not seen."""
+        memory = self._memory_of(storage, home)
+        race = next(self._races(memory, access), None)
+        if access.writes:
+            memory.inherited = []
+        if (queue := access.queue) is not None:
+            accesses = memory.accesses.setdefault(queue, {})
+            key = access.region, access.writes, access.partly
+            accesses.pop(key, None)
+            accesses[key] = access
+            if len(accesses) > _MOST_REGIONS:
+                del accesses[next(iter(accesses))]
+            if memory.owner not in (None, queue):
+                if not memory.guests:
+                    death = weakref.ref(storage, self._dead.append)
+                    self._with_guests[id(death)] = death, memory
+                memory.guests[queue] = access
+        return race
+
+    def _races(self, memory: _Memory, access: Access) -> Iterator[Race]:
+        is_before = self._order.is_before
+        for guest in memory.inherited if access.writes else ():
+            if guest.queue and not is_before(guest.queue, guest.ticket, access.queue):
+                yield Race(guest, access, freed=True)
+        for queue, accesses in memory.accesses.items():
+            for earlier in reversed(accesses.values()):
+                if is_before(queue, earlier.ticket, access.queue):
+                    break
+                if (earlier.writes or access.writes) and _surely_overlap(earlier, access):
+                    yield Race(earlier, access)
+
+
+def _surely_overlap(first: Access, second: Access) -> bool:
+    if first.partly or second.partly:
+        part, whole = (first, second) if first.partly else (second, first)
+        return not whole.partly and covers(whole.region, part.region)
+    return overlap(first.region, second.region)
+
+
+def _would_take(request: int, block: int) -> bool:
+    """The allocator picks the smallest free block that fits. A far larger one is unlikely to."""
+    wanted, free = -(-request // _ROUNDING), -(-block // _ROUNDING)
+    return free // 2 < wanted <= free
