@@ -30,7 +30,7 @@ NOT_SIMULATED = """
     export_dot export_graph_data GreenContext current_blas_handle current_solver_handle
     CUDAPluggableAllocator caching_allocator_alloc caching_allocator_delete change_current_allocator
     MemPool use_mem_pool clock_rate device_memory_used list_gpu_processes memory_usage power_draw
-    temperature utilization get_device_capability
+    temperature utilization
 """.split()
 
 
@@ -56,7 +56,7 @@ def test_each_public_name_works_unless_it_is_listed_as_not_simulated(module, nam
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         arguments = [ARGUMENTS.get(name, int)() for name in names]
-        if name in NOT_SIMULATED:
+        if name in NOT_SIMULATED or (module, name) == (torch.accelerator, "get_device_capability"):
             with pytest.raises(placewise.NotSimulatedError) as caught:
                 function(*arguments)
             assert [str(error) for error in simulation.not_simulated] == [str(caught.value)]
