@@ -1,5 +1,6 @@
 """The pytest plugin. One inner run serves many checks, since each has to import torch."""
 
+import json
 import re
 from xml.etree import ElementTree
 
@@ -15,6 +16,7 @@ assert torch.cuda.device_count() == 2
 # The name of each test starts with how it must end.
 SUITE = """
 import subprocess, sys, unittest
+from unittest import mock
 import placewise, pytest, torch
 from placewise._sim.core.machine import not_simulated
 
@@ -48,6 +50,13 @@ def test_skipped_swallowed():
 def test_skipped_not_xfailed(): graph()
 def test_passed_expecting_it():
     with pytest.raises(placewise.NotSimulatedError): graph()
+def test_passed_expecting_it_when_decorated():
+    with pytest.raises(placewise.NotSimulatedError): graph()
+test_passed_expecting_it_when_decorated = mock.patch.dict({})(
+    test_passed_expecting_it_when_decorated
+)
+def test_skipped_naming_it_in_a_string():
+    with pytest.raises(RuntimeError): graph(); "NotSimulatedError"
 def test_failure_unrelated(): assert 1 == 2
 class TestUnit(unittest.TestCase):
     def test_skipped_unittest(self): graph()
@@ -96,7 +105,7 @@ def test_a_simulated_run(run_pytest, write, tmp_path, workers):
     ended = run_pytest("--simulate-gpus=3", "--strict-markers", "--junitxml=r.xml", *workers)
     assert "placewise: 3 simulated A100 GPUs;" in ended.stdout, ended.stdout + ended.stderr
     found = endings(tmp_path / "r.xml")
-    assert len(found) == 19
+    assert len(found) == 21
     for name, (ending, reason) in found.items():
         assert ending == name.split("_")[1], reason
         if ending == "skipped":
@@ -116,6 +125,24 @@ def test_the_ini_option_starts_it_and_an_idle_run_is_warned_of(run_pytest, write
     ended = run_pytest("-q")
     assert ended.returncode == 0, ended.stdout
     assert ended.stdout.splitlines()[-1].startswith("placewise: warning: no operation used")
+
+
+@pytest.mark.parametrize(
+    ("outer", "flags", "expected"),
+    [
+        ("--model T4 --memory 2GiB", "", [2, "T4", 2 << 30]),
+        ("--gpus 1", "", [1, "V100", 3 << 30]),
+        ("--gpus 4 --model T4", "--simulate-model=h100 --simulate-memory=1G", [4, "H100", 1 << 30]),
+    ],
+)
+def test_a_flag_outranks_placewise_run_which_outranks_the_ini_file(
+    placewise_run, write, outer, flags, expected
+):
+    write("pytest.ini", "[pytest]\nsimulate_gpus=2\nsimulate_model=V100\nsimulate_memory=3GiB")
+    write("conftest.py", "import os; print('seen', os.environ['PLACEWISE_SIMULATION'])")
+    ended = placewise_run(*outer.split(), "-m", "pytest", "-s", *flags.split())
+    options = json.loads(re.search("seen (.*)", ended.stdout)[1])
+    assert [options[name] for name in ("gpus", "model", "memory")] == expected
 
 
 UNSIMULATED = """
@@ -145,17 +172,20 @@ def test_under_placewise_run_the_marker_holds_and_there_is_one_summary(placewise
     ("ini", "options", "complaint"),
     [
         ("", ["--simulate-gpus=-1"], "--simulate-gpus: gpus must be from 1"),
+        ("simulate_model = T5", ["--simulate-gpus=1"], "the ini option simulate_model: unknown"),
+        ("simulate_gpus = 1", ["--simulate-memory=lots"], "--simulate-memory: memory cannot be"),
+        ("", ["--simulate-model=T4"], "--simulate-model needs simulated GPUs"),
         ("simulate_gpus = yes", [], "the ini option simulate_gpus takes a whole number"),
     ],
 )
-def test_a_bad_number_is_a_usage_error(run_pytest, write, ini, options, complaint):
+def test_a_bad_setting_is_a_usage_error(run_pytest, write, ini, options, complaint):
     write("pytest.ini", f"[pytest]\n{ini}")
     ended = run_pytest(*options)
     assert ended.returncode == pytest.ExitCode.USAGE_ERROR
     assert ended.stderr.startswith(f"ERROR: {complaint}")
 
 
-def test_a_worker_hands_in_its_count_before_it_says_that_it_is_done(run_pytest, write):
+def test_a_worker_sends_its_count_before_it_says_that_it_is_done(run_pytest, write):
     """The inner pytest plays a worker of xdist, which may be killed once its session is over."""
     worker = """
         import os, pytest, signal

@@ -16,6 +16,8 @@ from placewise._sim.options import MODELS, Options
 from placewise._sim.report import output
 from placewise._sim.run import summary
 
+_MACHINE = ("gpus", "model", "memory")
+
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
@@ -25,10 +27,8 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
         usage="%(prog)s [options] (script.py | -m module | -c code) [args]",
         allow_abbrev=False,
     )
-    parser.add_argument("--gpus", type=int, default=1, metavar="N", help="how many (default: 1)")
-    parser.add_argument(
-        "--model", default="A100", metavar="M", help=f"{', '.join(MODELS)} (default: A100)"
-    )
+    parser.add_argument("--gpus", type=int, metavar="N", help="how many (default: 1)")
+    parser.add_argument("--model", metavar="M", help=f"{', '.join(MODELS)} (default: A100)")
     parser.add_argument("--memory", metavar="SIZE", help="each GPU's memory, such as 16GiB")
     parser.add_argument(
         "--keep-going",
@@ -50,15 +50,15 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    flags = {name: value for name in _MACHINE if (value := getattr(arguments, name)) is not None}
     try:
         files = [output.checked(file) for file in arguments.report]
-        options = Options.checked(
-            arguments.gpus, arguments.model, arguments.memory, arguments.keep_going, bool(files)
-        )
+        options = Options.checked(**flags, keep_going=arguments.keep_going, record=bool(files))
     except ValueError as error:
         parser.error(str(error))
     command = [sys.executable, *_interpreter_flags(), *_program(parser, arguments)]
     print(summary.first_line(options), file=sys.stderr, flush=True)
+    os.environ[environment.RUN_FLAGS] = json.dumps(flags)
     if os.name != "posix":
         return _run_as_child(command, options, files)
     variables = {**environment.variables(options), environment.PROGRAM_PID: str(os.getpid())}

@@ -11,7 +11,6 @@ from placewise._sim.children.outcome import Outcome
 from placewise._sim.options import Options
 from placewise._sim.report.entries import STALE_READ
 from placewise._sim.run import summary
-from placewise._sim.run.ending import publish
 from placewise._sim.run.not_simulated import not_simulated_behind
 from placewise._sim.run.run import Run
 
@@ -34,7 +33,7 @@ class SimulatedRun:
         self._tests_on_gpu: set[str] = set()
         self._ran_tests = False
         config.add_cleanup(self._run.stop)
-        config.add_cleanup(self._run.hand_in)
+        config.add_cleanup(self._run.send_results)
         if options.keep_going:
             config.pluginmanager.register(KeepGoing(self._run))
 
@@ -97,10 +96,12 @@ class SimulatedRun:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(session.config, "workerinput"):
-            self._run.hand_in()  # Before the xdist controller hears that this worker is done.
+            self._run.send_results()  # Before the xdist controller hears that this worker is done.
         elif self._files:
             # Each placement error has been shown with its test.
-            self._report_lines, failed = publish(self._run.report(), self._files, [STALE_READ])
+            self._report_lines, failed = summary.publish(
+                self._run.report(), self._files, [STALE_READ]
+            )
             if failed and not session.exitstatus:
                 session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
 

@@ -1,17 +1,40 @@
 """The options of the pytest plugin. pytest loads this in every run, so it imports nothing more."""
 
 import argparse
+import json
 import os
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
 
+if TYPE_CHECKING:
+    from placewise._sim.options import Options
+
 _NAME = "placewise-run"
+_OUTER_RUN = "placewise run"
+_WHOLE_NUMBER = "takes a whole number of GPUs, such as 2"
+# Each has a flag and an ini key. A model goes before the memory, which overrides the model's.
+_MACHINE = {
+    "gpus": ("N", "run the tests on this many simulated GPUs (0: none)"),
+    "model": ("M", "the simulated GPUs' model, such as T4 or H100 (default: A100)"),
+    "memory": ("SIZE", "each simulated GPU's memory, such as 16GiB"),
+}
+
+
+class _Setting(NamedTuple):
+    value: Any
+    source: str
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    purpose = "run the tests on this many simulated CUDA GPUs (0: none)"
     group = parser.getgroup("placewise")
-    group.addoption("--simulate-gpus", metavar="N", help=purpose)
+    for name, (metavar, purpose) in _MACHINE.items():
+        group.addoption(_flag(name), metavar=metavar, help=purpose)
+        # From pytest 9 on, a TOML file may hold a real integer, which a string option refuses.
+        if name == "gpus" and int(pytest.version_tuple[0]) >= 9:
+            parser.addini("simulate_gpus", purpose, type="int")
+        else:
+            parser.addini(f"simulate_{name}", purpose)
     group.addoption(
         "--simulate-keep-going",
         action="store_true",
@@ -23,11 +46,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="FILE",
         help="record transfers, waits and memory, and write a .json or .html file (repeatable)",
     )
-    # From pytest 9 on, a TOML file may hold a real integer, which a string option refuses.
-    if int(pytest.version_tuple[0]) >= 9:
-        parser.addini("simulate_gpus", purpose, type="int")
-    else:
-        parser.addini("simulate_gpus", purpose)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -43,38 +61,88 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _start(config: pytest.Config, arguments: argparse.Namespace) -> None:
-    option: str | None = arguments.simulate_gpus
-    source = "the ini option simulate_gpus" if option is None else "--simulate-gpus"
-    try:
-        gpus = int((config.getini("simulate_gpus") or 0) if option is None else option)
-    except (TypeError, ValueError, pytest.UsageError):
-        raise pytest.UsageError(f"{source} takes a whole number of GPUs, such as 2") from None
+    settings = _settings(config, arguments)
+    gpus = 0
+    if setting := settings.get("gpus"):
+        try:
+            gpus = int(setting.value)
+        except ValueError:
+            raise pytest.UsageError(f"{setting.source} {_WHOLE_NUMBER}") from None
+        settings["gpus"] = setting._replace(value=gpus)
+    if not gpus:
+        settings.pop("gpus", None)
     inherited = os.environ.get("PLACEWISE_SIMULATION")
-    keep_going, reports = arguments.simulate_keep_going, arguments.simulate_report or []
     if not gpus and not inherited:
-        if keep_going or reports:
-            flag = "--simulate-keep-going" if keep_going else "--simulate-report"
-            raise pytest.UsageError(f"{flag} needs simulated GPUs: add --simulate-gpus=N")
+        for name in ("keep_going", "report", "model", "memory"):
+            if getattr(arguments, f"simulate_{name}"):
+                raise pytest.UsageError(
+                    f"{_flag(name)} needs simulated GPUs: add --simulate-gpus=N"
+                )
         return
 
     from dataclasses import replace
 
-    from placewise._sim.children.environment import decode
-    from placewise._sim.options import Options
-    from placewise._sim.report import output
-
     from .hooks import SimulatedRun
 
+    options, files = _options(settings, inherited), _report_files(arguments)
+    options = replace(
+        options,
+        keep_going=options.keep_going or arguments.simulate_keep_going,
+        record=options.record or bool(files),
+    )
+    announce = any(setting.source != _OUTER_RUN for setting in settings.values())
+    config.pluginmanager.register(SimulatedRun(config, options, files, announce=announce), _NAME)
+
+
+def _flag(name: str) -> str:
+    return f"--simulate-{name.replace('_', '-')}"
+
+
+def _settings(config: pytest.Config, arguments: argparse.Namespace) -> dict[str, _Setting]:
+    """Each from its flag, or else from `placewise run`'s, or else from the ini file."""
+    outer = json.loads(os.environ.get("PLACEWISE_RUN_FLAGS", "{}"))
+    settings = {}
+    for name in _MACHINE:
+        key = f"simulate_{name}"
+        if (value := getattr(arguments, key)) is not None:
+            settings[name] = _Setting(value, _flag(name))
+        elif name in outer:
+            settings[name] = _Setting(outer[name], _OUTER_RUN)
+        else:
+            try:
+                value = config.getini(key)
+            except (TypeError, ValueError, pytest.UsageError):
+                kind = _WHOLE_NUMBER if name == "gpus" else "takes a string"
+                raise pytest.UsageError(f"the ini option {key} {kind}") from None
+            if value:
+                settings[name] = _Setting(value, f"the ini option {key}")
+    return settings
+
+
+def _options(settings: dict[str, _Setting], inherited: str | None) -> "Options":
+    """Those of the enclosing simulation, if there is one, with only what is set changed."""
+    from dataclasses import replace
+
+    from placewise._sim.children.environment import decode
+    from placewise._sim.options import Options
+
+    options = decode(inherited) if inherited else Options.checked()
+    for name, (value, source) in settings.items():
+        try:
+            checked = Options.checked(**{name: value})
+        except (TypeError, ValueError) as error:
+            raise pytest.UsageError(f"{source}: {error}") from None
+        # A model brings its memory, and a size of memory has to be followed.
+        fields = (name, "memory") if name == "model" else (name,)
+        options = replace(options, **{field: getattr(checked, field) for field in fields})
+        options = replace(options, record=options.record or checked.record)
+    return options
+
+
+def _report_files(arguments: argparse.Namespace) -> list[str]:
+    from placewise._sim.report import output
+
     try:
-        files = [output.checked(file) for file in reports]
+        return [output.checked(file) for file in arguments.simulate_report or []]
     except ValueError as error:
         raise pytest.UsageError(f"--simulate-report: {error}") from None
-    outer = decode(inherited) if inherited else Options.checked()
-    try:
-        options = Options.checked(gpus) if gpus else outer
-    except ValueError as error:
-        raise pytest.UsageError(f"{source}: {error}") from None
-    options = replace(
-        options, keep_going=keep_going or outer.keep_going, record=bool(files) or outer.record
-    )
-    config.pluginmanager.register(SimulatedRun(config, options, files, announce=bool(gpus)), _NAME)

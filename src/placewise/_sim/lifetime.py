@@ -12,7 +12,7 @@ from placewise._sim.core.stand_ins import TorchPatches
 from .analysis.recorder import Recorder
 from .children import environment, inbox
 from .children.exits import after_exit_handlers
-from .children.receiving import Gathering
+from .children.receiving import Receiver
 from .core.machine import Machine, state
 from .dispatch import mode_stack
 from .dispatch.dispatch_mode import clear_dispatch_stack
@@ -40,7 +40,7 @@ class Lifetime:
         self.options = options
         self.of_run = of_run
         self.has_findings = options.keep_going or options.record
-        self._children: Gathering | None = None
+        self._children: Receiver | None = None
         self.machine = Machine(options, backend_for(options.device))
         self.patches = TorchPatches()  # its own, beside those that all simulations share
         self._running = False
@@ -104,7 +104,7 @@ class Lifetime:
     def _start_finding(self) -> None:
         self.machine.part(Recorder).start(self.patches)
         if not self.of_run:
-            self._children = Gathering()
+            self._children = Receiver()
             self.patches.on_undo(functools.partial(self._children.close, keep_reports=True))
             self.patches.item(os.environ, inbox.ADDRESS, self._children.address)
 

@@ -5,27 +5,48 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+from placewise._sim.errors import NotSimulatedError
 from placewise._sim.import_hooks import when_imported
-from placewise._sim.report.entries import Report
+from placewise._sim.options import Options
+from placewise._sim.patches import Patches
+from placewise._sim.report.entries import Error, Report
 
 from . import inbox
 from .exits import at_any_exit, at_termination
 from .outcome import Outcome
 
-if TYPE_CHECKING:
-    from placewise._sim.simulation import Simulation
 
-_running: list["Simulation"] = []
+class Simulation(Protocol):
+    """What this layer needs of a `Lifetime`, which lies above it."""
+
+    options: Options
+    of_run: bool
+    has_findings: bool
+
+    @property
+    def patches(self) -> Patches: ...
+    @property
+    def operations(self) -> int: ...
+    @property
+    def unsupported_count(self) -> int: ...
+    @property
+    def not_simulated(self) -> list[NotSimulatedError]: ...
+    def report(self) -> Report: ...
+    def errors(self) -> list[Error]: ...
+    def start_errors_afresh(self) -> None: ...
+    def forked(self) -> None: ...
+
+
+_running: list[Simulation] = []
 _finished = Outcome()
 # Those whose findings belong to a run, or to the parent process. Others have reports of their own.
-reporting: list["Simulation"] = []
-_courier: "_Courier | None" = None
+reporting: list[Simulation] = []
+_to_parent: "_Sender | None" = None
 
 
-def include(simulation: "Simulation") -> None:
+def include(simulation: Simulation) -> None:
     def fold() -> None:
         global _finished
         if simulation in _running:
@@ -36,7 +57,7 @@ def include(simulation: "Simulation") -> None:
     _running.append(simulation)
     if simulation.of_run and simulation.has_findings:
         reporting.append(simulation)
-        if _courier is not None:
+        if _to_parent is not None:
             at_termination(deliver)  # torchrun ends the other ranks so when one fails.
 
 
@@ -44,25 +65,26 @@ def total() -> Outcome:
     return sum(map(_share, _running), _finished)
 
 
-def _share(simulation: "Simulation") -> Outcome:
+def _share(simulation: Simulation) -> Outcome:
     """The outermost simulation counts the operations of those inside it."""
-    outcome = Outcome.of(simulation)
-    return outcome if simulation in _running[:1] else replace(outcome, operations=0)
+    operations = simulation.operations if simulation in _running[:1] else 0
+    messages = tuple(str(error) for error in simulation.not_simulated)
+    return Outcome(operations, simulation.unsupported_count, messages)
 
 
 def report_to(address: str) -> None:
-    """Hand what this process does from now on to the inbox at `address`."""
-    global _courier
-    if _courier is None or _courier.pid != os.getpid():
-        _courier = _Courier(address)
+    """Send what this process does from now on to the inbox at `address`."""
+    global _to_parent
+    if _to_parent is None or _to_parent.pid != os.getpid():
+        _to_parent = _Sender(address)
         at_any_exit(deliver)
         when_imported("multiprocessing.connection", _deliver_before_answering)
     report_from_forks()
 
 
 def deliver(thorough: bool = True) -> None:
-    if _courier is not None:
-        _courier.deliver(thorough)
+    if _to_parent is not None:
+        _to_parent.deliver(thorough)
 
 
 @functools.cache
@@ -97,11 +119,11 @@ def _deliver_before_answering() -> None:
     connection.send_bytes = delivering(connection.send_bytes)
 
 
-class _Courier:
+class _Sender:
     def __init__(self, address: str) -> None:
         self.pid = os.getpid()
         self._address = address
-        self._sender = inbox.new_sender()
+        self._name = inbox.new_sender()
         self._lock = threading.RLock()
         self._start = self._delivered = total()  # A forked child starts with its parent's counts.
 
@@ -115,10 +137,10 @@ class _Courier:
                 return
             reports = [report for each in reporting if (report := each.report()).processes]
             if now != self._delivered or reports:
-                inbox.post(self._address, self._sender, message(now.since(self._start), reports))
+                inbox.post(self._address, self._name, message(now.since(self._start), reports))
                 self._delivered = now
 
 
 def message(outcome: Outcome, reports: list[Report]) -> dict[str, Any]:
-    """What a process posts, and `Gathering` reads."""
+    """What a process posts, and `Receiver` reads."""
     return {"outcome": outcome.to_json(), "reports": [report.to_json() for report in reports]}

@@ -6,32 +6,35 @@ import os
 import subprocess
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from placewise._sim.options import Options
+from placewise._sim.patches import Patches
 
 from . import delivery, inbox
-
-if TYPE_CHECKING:
-    from placewise._sim.simulation import Simulation
 
 OPTIONS = "PLACEWISE_SIMULATION"
 PROGRAM_PID = "PLACEWISE_PROGRAM_PID"
 REPORT_FILES = "PLACEWISE_REPORT_FILES"
+RUN_FLAGS = "PLACEWISE_RUN_FLAGS"  # those that `placewise run` was given, which outrank an ini file
 _STARTUP = os.path.join(
     os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "run", "startup"
 )
 _ARGUMENTS_BEFORE_ENV = 10  # Of `subprocess.Popen`.
 
 
-def install(simulation: "Simulation") -> None:
-    for name, value in variables(simulation.options).items():
-        simulation.patches.item(os.environ, name, value)
-    simulation.patches.set(subprocess.Popen, "__init__", popen_init())
+def install(simulation: delivery.Simulation) -> None:
+    pass_on(simulation.options, simulation.patches)
     delivery.include(simulation)
 
 
-def popen_init() -> Callable[..., None]:
+def pass_on(options: Options, patches: Patches) -> None:
+    for name, value in variables(options).items():
+        patches.item(os.environ, name, value)
+    patches.set(subprocess.Popen, "__init__", _popen_init())
+
+
+def _popen_init() -> Callable[..., None]:
     """For programs that copy their environment and replace PYTHONPATH, which loses the GPUs."""
     real_init = subprocess.Popen.__init__
 
@@ -59,7 +62,7 @@ def decode(options: str) -> Options:
 
 def unsimulated_environment() -> dict[str, str]:
     """This process's environment, for a child that must see the machine as it is."""
-    ours = (OPTIONS, PROGRAM_PID, REPORT_FILES, inbox.ADDRESS)
+    ours = (OPTIONS, PROGRAM_PID, REPORT_FILES, RUN_FLAGS, inbox.ADDRESS)
     return {name: value for name, value in os.environ.items() if name not in ours}
 
 

@@ -1,4 +1,4 @@
-"""How child processes hand JSON to the process at the top: a file each in a private folder.
+"""How child processes send JSON to the process at the top: a file each in a private folder.
 
 Files serve every way of starting a process on every system, need no listening thread, and keep
 what a process said before it was killed.
@@ -12,6 +12,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from placewise._sim.report.output import write_atomically
+
 ADDRESS = "PLACEWISE_INBOX"
 
 
@@ -22,10 +24,8 @@ def new_sender() -> str:
 
 def post(address: str, sender: str, message: Any) -> None:
     """Replace the last message of `sender`. A child may outlive the inbox, which is no error."""
-    draft = Path(address, f"{sender}.draft")
     with contextlib.suppress(OSError):
-        draft.write_text(json.dumps(message), encoding="utf-8")
-        draft.replace(draft.with_suffix(".json"))
+        write_atomically(Path(address, f"{sender}.json"), json.dumps(message), durable=False)
 
 
 class Inbox:

@@ -1,10 +1,7 @@
 """What a program did with its simulated GPUs, in a form that adds up over processes."""
 
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from placewise._sim.simulation import Simulation
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -14,11 +11,6 @@ class Outcome:
     operations: int = 0
     unsupported_count: int = 0
     not_simulated: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, simulation: "Simulation") -> "Outcome":
-        messages = tuple(str(error) for error in simulation.not_simulated)
-        return cls(simulation.operations, simulation.unsupported_count, messages)
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Outcome":

@@ -1,4 +1,4 @@
-"""Receiving what the child processes of a run, or of one simulation, hand in."""
+"""Receiving what the child processes of a run, or of one simulation, send."""
 
 import os
 from typing import Any
@@ -9,7 +9,7 @@ from . import delivery, inbox
 from .outcome import Outcome
 
 
-class Gathering:
+class Receiver:
     """Children find it by its `address`, which its maker puts in their environment."""
 
     def __init__(self) -> None:

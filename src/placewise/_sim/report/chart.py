@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from .entries import Memory
+from .rows import Memory
 from .wording import size
 
 _WIDTH, _HEIGHT = 920, 250

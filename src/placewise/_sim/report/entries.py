@@ -1,72 +1,16 @@
-"""A report and its entries: plain values, which docs/report-format.md describes field by field."""
+"""A report and, under one name for the rest of placewise, the kinds of row that it holds."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from . import terminal
+from .rows import COLLECTED as COLLECTED
+from .rows import RAISED as RAISED
+from .rows import STALE_READ as STALE_READ
+from .rows import Allocation, Error, Memory, Transfer, Wait
+from .rows import Entry as Entry
+
 VERSION = 1
-
-# The kinds of error.
-COLLECTED = "collected"  # a placement error that `keep_going` spared the program
-RAISED = "raised"  # one that the program got, and may have caught
-STALE_READ = "stale read"  # a read that CUDA allows, of values that may not have arrived
-
-
-@dataclass(frozen=True)
-class Entry:
-    """Something that happened `count` times at one line of the program, whose text is `source`."""
-
-    file: str
-    line: int
-    source: str
-    count: int
-
-
-@dataclass(frozen=True)
-class Error(Entry):
-    """One root cause, at its first failing call. `cause` is where the tensor at fault was made."""
-
-    kind: str
-    type: str
-    message: str
-    explanation: str
-    cause: str
-    stack: list[str]
-    ranks: list[int] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Transfer(Entry):
-    bytes: int
-    bytes_to_gpu: int
-    bytes_to_cpu: int
-
-
-@dataclass(frozen=True)
-class Wait(Entry):
-    reasons: list[str]
-
-
-@dataclass(frozen=True)
-class Allocation(Entry):
-    """The `count` tensors from one line that were alive together."""
-
-    bytes: int
-
-
-@dataclass(frozen=True)
-class Memory:
-    """One GPU as one process used it. A point of a curve is the most in `stride` allocations."""
-
-    gpu: int
-    rank: int | None
-    capacity: int
-    peak_allocated: int
-    peak_reserved: int
-    out_of_memory: int
-    at_peak: list[Allocation]
-    stride: int
-    allocated: list[int]
-    reserved: list[int]
 
 
 @dataclass(frozen=True)
@@ -107,6 +51,12 @@ class Report:
         )
 
     def __str__(self) -> str:
-        from .terminal import lines_of
-
         return "\n".join(lines_of(self)) or "placewise: nothing to report"
+
+
+def lines_of(report: Report) -> list[str]:
+    """Every error, and the top of each ranking."""
+    lines = terminal.error_lines(report.errors)
+    if report.recorded:
+        lines += terminal.rankings(report.waits, report.transfers, report.memory)
+    return lines

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from .entries import Report
+from .html import page_of
 
 _SUFFIXES = (".json", ".html", ".htm")
 
@@ -37,20 +38,21 @@ def checked(path: str) -> str:
 
 
 def write(report: Report, path: str) -> None:
-    """A reader finds the old file or the whole new one, whatever happens meanwhile."""
     target = Path(path)
-    if target.suffix.lower() == ".json":
-        text = json.dumps(report.to_json(), indent=1) + "\n"
-    else:
-        from .html import page_of
+    as_json = target.suffix.lower() == ".json"
+    text = json.dumps(report.to_json(), indent=1) + "\n" if as_json else page_of(report)
+    write_atomically(target, text)
 
-        text = page_of(report)
+
+def write_atomically(target: Path, text: str, *, durable: bool = True) -> None:
+    """A reader finds the old file or the whole new one, whatever happens meanwhile."""
     draft = _draft_of(target)
     try:
         with draft.open("x", encoding="utf-8") as file:
             file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
         draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)

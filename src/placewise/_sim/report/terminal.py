@@ -3,19 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from . import wording
-from .entries import Entry, Error, Report
+from .rows import Entry, Error, Memory, Transfer, Wait
 from .wording import counted, inert, size
 
 _MOST_ROWS = 5
 _WIDEST_SOURCE = 60
 
 
-def lines_of(report: Report) -> list[str]:
-    """Every error, and the top of each ranking."""
-    lines = error_lines(report.errors)
-    if report.recorded:
-        lines += [*_waits(report), *_transfers(report), *_memory(report)]
-    return lines
+def rankings(waits: list[Wait], transfers: list[Transfer], memory: list[Memory]) -> list[str]:
+    return [*_waits(waits), *_transfers(transfers), *_memory(memory)]
 
 
 def error_lines(errors: list[Error]) -> list[str]:
@@ -27,13 +23,12 @@ def error_lines(errors: list[Error]) -> list[str]:
     return lines
 
 
-def _waits(report: Report) -> Iterator[str]:
-    yield f"placewise: {counted(sum(entry.count for entry in report.waits), 'wait')} for a GPU"
-    yield from table([(e, f"{e.count:,}", ", ".join(e.reasons)) for e in report.waits])
+def _waits(waits: list[Wait]) -> Iterator[str]:
+    yield f"placewise: {counted(sum(entry.count for entry in waits), 'wait')} for a GPU"
+    yield from table([(e, f"{e.count:,}", ", ".join(e.reasons)) for e in waits])
 
 
-def _transfers(report: Report) -> Iterator[str]:
-    entries = report.transfers
+def _transfers(entries: list[Transfer]) -> Iterator[str]:
     yield (
         f"placewise: {counted(sum(entry.count for entry in entries), 'transfer')}, "
         f"{size(sum(entry.bytes_to_gpu for entry in entries))} to a GPU and "
@@ -42,9 +37,9 @@ def _transfers(report: Report) -> Iterator[str]:
     yield from table([(e, size(e.bytes), counted(e.count, "transfer")) for e in entries])
 
 
-def _memory(report: Report) -> Iterator[str]:
-    fullest = max(report.memory, key=lambda memory: memory.peak_allocated, default=None)
-    for memory in report.memory:
+def _memory(gpus: list[Memory]) -> Iterator[str]:
+    fullest = max(gpus, key=lambda memory: memory.peak_allocated, default=None)
+    for memory in gpus:
         name = wording.gpu_name(memory)
         yield f"placewise: estimated peak of {name}: {wording.peak_summary(memory)}"
         if memory is fullest:  # Ranks are usually alike.

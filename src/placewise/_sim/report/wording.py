@@ -2,7 +2,7 @@
 
 import os
 
-from .entries import COLLECTED, RAISED, Entry, Error, Memory
+from .rows import COLLECTED, RAISED, Entry, Error, Memory
 
 ESTIMATE = (
     "Memory is an estimate: the CUDA context and kernels' workspaces are not counted, and CUDA's "

@@ -13,29 +13,29 @@ from placewise._sim.options import Options
 from .startup._placewise_hook import after_torch
 
 if TYPE_CHECKING:
-    from placewise._sim.simulation import Simulation
+    from placewise._sim.lifetime import Lifetime
 
 
-class Request:
-    """A wish for simulated GPUs. Of several, the latest is granted, as an inner one would rule."""
+class LazySimulation:
+    """One that starts with torch. Of several, only the latest starts, as the innermost."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self.simulation: Simulation | None = None
+        self.simulation: Lifetime | None = None
 
-    def submit(self) -> None:
-        _requests.append(self)
-        after_torch(_grant)
+    def start(self) -> None:
+        _scheduled.append(self)
+        after_torch(_start_latest)
 
-    def withdraw(self) -> None:
-        _requests.remove(self)
+    def stop(self) -> None:
+        _scheduled.remove(self)
         if self.simulation is not None:
             self.simulation.stop()
-        if _requests:
-            after_torch(_grant)
+        if _scheduled:
+            after_torch(_start_latest)
 
 
-_requests: list[Request] = []
+_scheduled: list[LazySimulation] = []
 _pending_calls: list[object] = []  # Python holds only their addresses.
 
 
@@ -43,17 +43,17 @@ def join(options: str, inbox: str | None) -> None:
     """Take part in the simulation of the parent process. torch has just been imported."""
     if inbox:
         delivery.report_to(inbox)
-    _requests.insert(0, Request(environment.decode(options)))
-    _grant()
+    _scheduled.insert(0, LazySimulation(environment.decode(options)))
+    _start_latest()
 
 
-def _grant() -> None:
+def _start_latest() -> None:
     from placewise._sim.dispatch import mode_stack
-    from placewise._sim.simulation import Simulation
+    from placewise._sim.lifetime import Lifetime
 
-    if _requests and (request := _requests[-1]).simulation is None:
-        request.simulation = Simulation(request.options, of_run=True)
-        request.simulation.start()
+    if _scheduled and (latest := _scheduled[-1]).simulation is None:
+        latest.simulation = Lifetime(latest.options, of_run=True)
+        latest.simulation.start()
         if threading.current_thread() is not threading.main_thread():
             _call_in_main_thread(mode_stack.attach)
 

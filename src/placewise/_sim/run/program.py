@@ -10,10 +10,9 @@ from dataclasses import replace
 from placewise._sim.children import delivery, environment
 from placewise._sim.children.exits import at_any_exit, at_termination
 
-from . import summary
-from .ending import Ending, publish
 from .not_simulated import not_simulated_behind
 from .run import Run
+from .summary import Ending, closing_lines, publish
 
 
 def begin(options: str, outer_inbox: str | None) -> None:
@@ -22,27 +21,27 @@ def begin(options: str, outer_inbox: str | None) -> None:
         delivery.report_to(outer_inbox)
     run = Run(environment.decode(options))
     files = json.loads(os.environ.get(environment.REPORT_FILES, "[]"))
-    farewell = _Farewell()
-    at_any_exit(lambda: farewell.say(*conclude(run, files)))
+    last_lines = _LastLines()
+    at_any_exit(lambda: last_lines.write(*conclude(run, files)))
     if run.options.keep_going or run.options.record:
-        at_termination(lambda: farewell.say(conclude(run, files).lines, failed=False))
-    atexit.register(farewell.wait_for_shutdown)
+        at_termination(lambda: last_lines.write(conclude(run, files).lines, failed=False))
+    atexit.register(last_lines.wait_for_shutdown)
 
 
 def conclude(run: Run, files: list[str]) -> Ending:
     # The simulation is left on: finalizers and daemon threads may still use their GPU.
-    run.hand_in()
+    run.send_results()
     outcome = run.outcome()
     lines, failed = publish(run.report(), files)
     last_error = getattr(sys, "last_value", None)
     fatal = not_simulated_behind(last_error)
     swallowed = (text for text in outcome.not_simulated if text.partition("\n")[0] not in fatal)
-    lines += summary.closing_lines(replace(outcome, not_simulated=tuple(swallowed)))
+    lines += closing_lines(replace(outcome, not_simulated=tuple(swallowed)))
     # After Ctrl-C Python dies by the signal, which tells a shell to stop too.
     return Ending(lines, failed and not isinstance(last_error, KeyboardInterrupt))
 
 
-class _Farewell:
+class _LastLines:
     """Lines for stderr that follow all other output, and status 1 if the run has `failed`."""
 
     def __init__(self) -> None:
@@ -51,12 +50,12 @@ class _Farewell:
     def wait_for_shutdown(self) -> None:
         self._shutting_down = True
 
-    def say(self, lines: list[str], failed: bool) -> None:
-        words = _WrittenWhenFreed("".join(f"{line}\n" for line in lines), failed)
+    def write(self, lines: list[str], failed: bool) -> None:
+        text = _WrittenWhenFreed("".join(f"{line}\n" for line in lines), failed)
         if self._shutting_down:
             # The program's finalizers run after the exit handlers, and may print. Python empties
             # `sys` after every other module (`finalize_modules` in pylifecycle.c).
-            vars(sys)["_placewise_farewell"] = words
+            vars(sys)["_placewise_last_lines"] = text
 
 
 class _WrittenWhenFreed:

@@ -1,34 +1,32 @@
 """A whole program or test run on simulated GPUs, counted over all of its processes."""
 
 import os
-import subprocess
 
 from placewise._sim.children import delivery, environment, inbox
 from placewise._sim.children.outcome import Outcome
-from placewise._sim.children.receiving import Gathering
+from placewise._sim.children.receiving import Receiver
 from placewise._sim.options import Options
+from placewise._sim.patches import Patches
 from placewise._sim.report.entries import COLLECTED, Error, Report
 from placewise._sim.report.merge import merged, merged_errors
 
-from .autostart import Request
+from .autostart import LazySimulation
 
 
 class Run:
-    """Starts when it is made. Its children hand in their outcomes, and so does a run inside it."""
+    """Starts when it is made. Its children send it their outcomes, and so does a run inside it."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
-        self._children = Gathering()
+        self._children = Receiver()
         self._earlier_simulations = len(delivery.reporting)
         self._start = delivery.total()
         # The program may start children before it imports torch, or never import it itself.
-        variables = {**environment.variables(options), inbox.ADDRESS: self._children.address}
-        self._variables_before = {name: os.environ.get(name) for name in variables}
-        self._popen_init_before = subprocess.Popen.__init__
-        os.environ.update(variables)
-        subprocess.Popen.__init__ = environment.popen_init()  # type: ignore[method-assign]
-        self._request = Request(options)
-        self._request.submit()
+        self._patches = Patches()
+        self._patches.item(os.environ, inbox.ADDRESS, self._children.address)
+        environment.pass_on(options, self._patches)
+        self._simulation = LazySimulation(options)
+        self._simulation.start()
 
     def outcome(self) -> Outcome:
         """All that has happened so far. Only the process that made the run sees the children."""
@@ -53,16 +51,11 @@ class Run:
         for simulation in delivery.reporting[self._earlier_simulations :]:
             simulation.start_errors_afresh()
 
-    def hand_in(self) -> None:
+    def send_results(self) -> None:
         """Stop listening to children, and pass what they said to the enclosing run."""
         self._children.close()
         delivery.deliver()
 
     def stop(self) -> None:
-        self._request.withdraw()
-        subprocess.Popen.__init__ = self._popen_init_before  # type: ignore[method-assign]
-        for name, value in self._variables_before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        self._simulation.stop()
+        self._patches.undo()

@@ -1,23 +1,30 @@
-"""The words that open and close a simulated run, in the shell and in pytest."""
+"""How a run opens and ends, in the shell and in pytest: its words, its files and its status."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from placewise._sim.children.outcome import Outcome
 from placewise._sim.options import Options
+from placewise._sim.report import output
+from placewise._sim.report.entries import COLLECTED, STALE_READ, Report, lines_of
+from placewise._sim.report.wording import counted, inert
 
 
 def first_line(options: Options) -> str:
-    gpus = _count(options.gpus, f"simulated {options.model} GPU")
+    gpus = counted(options.gpus, f"simulated {options.model} GPU")
     return f"placewise: {gpus}; everything is computed on the CPU"
 
 
 def closing_lines(outcome: Outcome, tests: int | None = None) -> list[str]:
     """The end of a run's output. The last line says what the run proves."""
-    operations = _count(outcome.operations, "operation")
+    operations = counted(outcome.operations, "operation").replace(",", "")  # Scripts read it.
     if not outcome.operations:
         verdict = "warning: no operation used a simulated GPU, so nothing was checked"
     elif tests is None:
         verdict = f"{operations} used a simulated GPU"
     elif tests:
-        verdict = f"{operations} and {_count(tests, 'test')} used a simulated GPU"
+        verdict = f"{operations} and {counted(tests, 'test')} used a simulated GPU"
     else:
         verdict = f"warning: no test used a simulated GPU, only {operations} outside the tests"
     if outcome.not_simulated:
@@ -26,5 +33,23 @@ def closing_lines(outcome: Outcome, tests: int | None = None) -> list[str]:
     return [f"placewise: {verdict}"]
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+class Ending(NamedTuple):
+    lines: list[str]
+    failed: bool
+
+
+def publish(
+    report: Report, files: Sequence[str], kinds: Collection[str] = (COLLECTED, STALE_READ)
+) -> Ending:
+    """Write the files. The table lists errors of these `kinds`, since the others were shown."""
+    errors = [error for error in report.errors if error.kind in kinds]
+    lines = lines_of(replace(report, errors=errors))
+    failed = any(error.kind == COLLECTED for error in errors)
+    for file in files:
+        try:
+            output.write(report, file)
+            lines.append(f"placewise: the report is in {inert(file)}")
+        except OSError as error:
+            lines.append(f"placewise: cannot write the report to {inert(file)}: {error.strerror}")
+            failed = True
+    return Ending(lines, failed)

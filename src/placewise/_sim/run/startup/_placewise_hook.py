@@ -1,7 +1,7 @@
 """Waiting for the program to import torch.
 
 Every child Python loads this file by itself, with or without placewise, so it imports only what
-the interpreter has loaded already. That is why it cannot use `placewise._sim.imports`.
+the interpreter has loaded already. That is why it cannot use `placewise._sim.import_hooks`.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """Gives a new Python the simulated GPUs of the process that started it.
 
 A child imports no part of placewise unless it imports torch, so the names of the variables are
-repeated here from `children` and `channel`.
+repeated here from `children.environment` and `children.inbox`.
 """
 
 import os

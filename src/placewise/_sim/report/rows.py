@@ -1,0 +1,66 @@
+"""The rows of a report: plain values, which docs/report-format.md describes field by field."""
+
+from dataclasses import dataclass, field
+
+# The kinds of error.
+COLLECTED = "collected"  # a placement error that `keep_going` spared the program
+RAISED = "raised"  # one that the program got, and may have caught
+STALE_READ = "stale read"  # a read that CUDA allows, of values that may not have arrived
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Something that happened `count` times at one line of the program, whose text is `source`."""
+
+    file: str
+    line: int
+    source: str
+    count: int
+
+
+@dataclass(frozen=True)
+class Error(Entry):
+    """One root cause, at its first failing call. `cause` is where the tensor at fault was made."""
+
+    kind: str
+    type: str
+    message: str
+    explanation: str
+    cause: str
+    stack: list[str]
+    ranks: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Transfer(Entry):
+    bytes: int
+    bytes_to_gpu: int
+    bytes_to_cpu: int
+
+
+@dataclass(frozen=True)
+class Wait(Entry):
+    reasons: list[str]
+
+
+@dataclass(frozen=True)
+class Allocation(Entry):
+    """The `count` tensors from one line that were alive together."""
+
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Memory:
+    """One GPU as one process used it. A point of a curve is the most in `stride` allocations."""
+
+    gpu: int
+    rank: int | None
+    capacity: int
+    peak_allocated: int
+    peak_reserved: int
+    out_of_memory: int
+    at_peak: list[Allocation]
+    stride: int
+    allocated: list[int]
+    reserved: list[int]
