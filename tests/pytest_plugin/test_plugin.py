@@ -133,6 +133,8 @@ def test_the_ini_option_starts_it_and_an_idle_run_is_warned_of(run_pytest, write
         ("--model T4 --memory 2GiB", "", [2, "T4", 2 << 30]),
         ("--gpus 1", "", [1, "V100", 3 << 30]),
         ("--gpus 4 --model T4", "--simulate-model=h100 --simulate-memory=1G", [4, "H100", 1 << 30]),
+        ("--device MPS", "", [1, "Apple", 3 << 30]),
+        ("--gpus 4", "--simulate-device=mps --simulate-no-races", [1, "Apple", 3 << 30]),
     ],
 )
 def test_a_flag_outranks_placewise_run_which_outranks_the_ini_file(
@@ -143,6 +145,7 @@ def test_a_flag_outranks_placewise_run_which_outranks_the_ini_file(
     ended = placewise_run(*outer.split(), "-m", "pytest", "-s", *flags.split())
     options = json.loads(re.search("seen (.*)", ended.stdout)[1])
     assert [options[name] for name in ("gpus", "model", "memory")] == expected
+    assert options["races"] == ("no-races" not in flags)
 
 
 UNSIMULATED = """
@@ -174,6 +177,8 @@ def test_under_placewise_run_the_marker_holds_and_there_is_one_summary(placewise
         ("", ["--simulate-gpus=-1"], "--simulate-gpus: gpus must be from 1"),
         ("simulate_model = T5", ["--simulate-gpus=1"], "the ini option simulate_model: unknown"),
         ("simulate_gpus = 1", ["--simulate-memory=lots"], "--simulate-memory: memory cannot be"),
+        ("simulate_device = mps", ["--simulate-gpus=2"], "--simulate-gpus: a Mac has one GPU"),
+        ("", ["--simulate-device=tpu"], "--simulate-device: cannot simulate the device 'tpu'"),
         ("", ["--simulate-model=T4"], "--simulate-model needs simulated GPUs"),
         ("simulate_gpus = yes", [], "the ini option simulate_gpus takes a whole number"),
     ],

@@ -16,17 +16,18 @@ from placewise._sim.options import MODELS, Options
 from placewise._sim.report import output
 from placewise._sim.run import summary
 
-_MACHINE = ("gpus", "model", "memory")
+_MACHINE = ("device", "gpus", "model", "memory")
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "run",
         help="run a Python program on simulated GPUs",
-        description="Run a program as `python` would, on simulated CUDA GPUs.",
+        description="Run a program as `python` would, on simulated GPUs.",
         usage="%(prog)s [options] (script.py | -m module | -c code) [args]",
         allow_abbrev=False,
     )
+    parser.add_argument("--device", metavar="TYPE", help="cuda (the default), or mps for a Mac's")
     parser.add_argument("--gpus", type=int, metavar="N", help="how many (default: 1)")
     parser.add_argument("--model", metavar="M", help=f"{', '.join(MODELS)} (default: A100)")
     parser.add_argument("--memory", metavar="SIZE", help="each GPU's memory, such as 16GiB")
@@ -34,6 +35,9 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
         "--keep-going",
         action="store_true",
         help="go on after a misplaced tensor, list each mistake at the end, and then fail",
+    )
+    parser.add_argument(
+        "--no-races", action="store_true", help="do not look for races between streams"
     )
     parser.add_argument(
         "--report",
@@ -53,7 +57,12 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     flags = {name: value for name in _MACHINE if (value := getattr(arguments, name)) is not None}
     try:
         files = [output.checked(file) for file in arguments.report]
-        options = Options.checked(**flags, keep_going=arguments.keep_going, record=bool(files))
+        options = Options.checked(
+            **flags,
+            keep_going=arguments.keep_going,
+            record=bool(files),
+            races=not arguments.no_races,
+        )
     except ValueError as error:
         parser.error(str(error))
     command = [sys.executable, *_interpreter_flags(), *_program(parser, arguments)]

@@ -9,7 +9,6 @@ import pytest
 
 from placewise._sim.children.outcome import Outcome
 from placewise._sim.options import Options
-from placewise._sim.report.entries import STALE_READ
 from placewise._sim.run import summary
 from placewise._sim.run.not_simulated import not_simulated_behind
 from placewise._sim.run.run import Run
@@ -100,7 +99,7 @@ class SimulatedRun:
         elif self._files:
             # Each placement error has been shown with its test.
             self._report_lines, failed = summary.publish(
-                self._run.report(), self._files, [STALE_READ]
+                self._run.report(), self._files, shown=True
             )
             if failed and not session.exitstatus:
                 session.exitstatus = pytest.ExitCode.INTERNAL_ERROR

@@ -13,17 +13,28 @@ if TYPE_CHECKING:
 _NAME = "placewise-run"
 _OUTER_RUN = "placewise run"
 _WHOLE_NUMBER = "takes a whole number of GPUs, such as 2"
-# Each has a flag and an ini key. A model goes before the memory, which overrides the model's.
+# Each has a flag and an ini key.
 _MACHINE = {
+    "device": ("TYPE", "run the tests on a simulated GPU of this type: cuda, or mps for a Mac's"),
     "gpus": ("N", "run the tests on this many simulated GPUs (0: none)"),
     "model": ("M", "the simulated GPUs' model, such as T4 or H100 (default: A100)"),
     "memory": ("SIZE", "each simulated GPU's memory, such as 16GiB"),
+}
+# Each flag gives a field of `Options` a value.
+_SWITCHES = {
+    "keep_going": (
+        "keep_going",
+        True,
+        "go on after a misplaced tensor, and fail at the test's end",
+    ),
+    "no_races": ("races", False, "do not look for races between streams"),
 }
 
 
 class _Setting(NamedTuple):
     value: Any
     source: str
+    rank: int  # The highest wins.
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -35,11 +46,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
             parser.addini("simulate_gpus", purpose, type="int")
         else:
             parser.addini(f"simulate_{name}", purpose)
-    group.addoption(
-        "--simulate-keep-going",
-        action="store_true",
-        help="go on after a misplaced tensor, and fail the test at its end with each mistake",
-    )
+    for name, (_, _, purpose) in _SWITCHES.items():
+        group.addoption(_flag(name), action="store_true", help=purpose)
     group.addoption(
         "--simulate-report",
         action="append",
@@ -62,18 +70,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 def _start(config: pytest.Config, arguments: argparse.Namespace) -> None:
     settings = _settings(config, arguments)
-    gpus = 0
-    if setting := settings.get("gpus"):
-        try:
-            gpus = int(setting.value)
-        except ValueError:
-            raise pytest.UsageError(f"{setting.source} {_WHOLE_NUMBER}") from None
-        settings["gpus"] = setting._replace(value=gpus)
-    if not gpus:
-        settings.pop("gpus", None)
     inherited = os.environ.get("PLACEWISE_SIMULATION")
-    if not gpus and not inherited:
-        for name in ("keep_going", "report", "model", "memory"):
+    if not (inherited or "gpus" in settings or "device" in settings):
+        for name in (*_SWITCHES, "report", "model", "memory"):
             if getattr(arguments, f"simulate_{name}"):
                 raise pytest.UsageError(
                     f"{_flag(name)} needs simulated GPUs: add --simulate-gpus=N"
@@ -85,13 +84,13 @@ def _start(config: pytest.Config, arguments: argparse.Namespace) -> None:
     from .hooks import SimulatedRun
 
     options, files = _options(settings, inherited), _report_files(arguments)
-    options = replace(
-        options,
-        keep_going=options.keep_going or arguments.simulate_keep_going,
-        record=options.record or bool(files),
-    )
+    changes: dict[str, Any] = {"record": options.record or bool(files)}
+    for name, (field, value, _) in _SWITCHES.items():
+        if getattr(arguments, f"simulate_{name}"):
+            changes[field] = value
     announce = any(setting.source != _OUTER_RUN for setting in settings.values())
-    config.pluginmanager.register(SimulatedRun(config, options, files, announce=announce), _NAME)
+    run = SimulatedRun(config, replace(options, **changes), files, announce=announce)
+    config.pluginmanager.register(run, _NAME)
 
 
 def _flag(name: str) -> str:
@@ -105,9 +104,9 @@ def _settings(config: pytest.Config, arguments: argparse.Namespace) -> dict[str,
     for name in _MACHINE:
         key = f"simulate_{name}"
         if (value := getattr(arguments, key)) is not None:
-            settings[name] = _Setting(value, _flag(name))
+            settings[name] = _Setting(value, _flag(name), 2)
         elif name in outer:
-            settings[name] = _Setting(outer[name], _OUTER_RUN)
+            settings[name] = _Setting(outer[name], _OUTER_RUN, 1)
         else:
             try:
                 value = config.getini(key)
@@ -115,7 +114,15 @@ def _settings(config: pytest.Config, arguments: argparse.Namespace) -> dict[str,
                 kind = _WHOLE_NUMBER if name == "gpus" else "takes a string"
                 raise pytest.UsageError(f"the ini option {key} {kind}") from None
             if value:
-                settings[name] = _Setting(value, f"the ini option {key}")
+                settings[name] = _Setting(value, f"the ini option {key}", 0)
+    if gpus := settings.pop("gpus", None):
+        try:
+            gpus = gpus._replace(value=int(gpus.value))
+        except ValueError:
+            raise pytest.UsageError(f"{gpus.source} {_WHOLE_NUMBER}") from None
+        if not gpus.value:  # It turns off a device of the ini file too.
+            return {name: each for name, each in settings.items() if each.rank > 0}
+        settings["gpus"] = gpus
     return settings
 
 
@@ -127,13 +134,18 @@ def _options(settings: dict[str, _Setting], inherited: str | None) -> "Options":
     from placewise._sim.options import Options
 
     options = decode(inherited) if inherited else Options.checked()
-    for name, (value, source) in settings.items():
+    device = settings.get("device")
+    for name in filter(settings.__contains__, _MACHINE):
+        value, source, rank = settings[name]
+        if options.device == "mps" and device and rank < device.rank and name != "memory":
+            continue  # The ini file describes NVIDIA's GPUs, and this run is for a Mac.
         try:
-            checked = Options.checked(**{name: value})
+            checked = Options.checked(**{"device": options.device, name: value})
         except (TypeError, ValueError) as error:
             raise pytest.UsageError(f"{source}: {error}") from None
-        # A model brings its memory, and a size of memory has to be followed.
-        fields = (name, "memory") if name == "model" else (name,)
+        fields = [name, "memory"] if name == "model" else [name]  # A model brings its memory.
+        if checked.device != options.device:
+            fields = list(_MACHINE)
         options = replace(options, **{field: getattr(checked, field) for field in fields})
         options = replace(options, record=options.record or checked.record)
     return options

@@ -25,6 +25,7 @@ class Report:
     waits: list[Wait]
     peak_memory: list[int]
     memory: list[Memory]
+    device: str = "cuda"
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -48,6 +49,7 @@ class Report:
                 Memory(**{**gpu, "at_peak": [Allocation(**entry) for entry in gpu["at_peak"]]})
                 for gpu in data["memory"]
             ],
+            data.get("device", "cuda"),
         )
 
     def __str__(self) -> str:
@@ -58,5 +60,5 @@ def lines_of(report: Report) -> list[str]:
     """Every error, and the top of each ranking."""
     lines = terminal.error_lines(report.errors)
     if report.recorded:
-        lines += terminal.rankings(report.waits, report.transfers, report.memory)
+        lines += terminal.rankings(report.waits, report.transfers, report.memory, report.device)
     return lines

@@ -31,7 +31,7 @@ def page_of(report: Report) -> str:
         *_errors(report.errors),
         *_waits(report),
         *_transfers(report),
-        *_memory(report.memory),
+        *_memory(report.memory, report.device),
         "</body></html>\n",
     ]
     return "\n".join(parts)
@@ -91,11 +91,11 @@ def _transfers(report: Report) -> Iterator[str]:
     yield from _ranking(("Bytes", "Copies"), rows)
 
 
-def _memory(gpus: list[Memory]) -> Iterator[str]:
+def _memory(gpus: list[Memory], device: str) -> Iterator[str]:
     yield f"<h2 id=memory>Memory</h2><p class=aside>{wording.ESTIMATE if gpus else 'None.'}</p>"
     for memory in gpus:
         yield (
-            f"<h3>{_text(wording.gpu_name(memory))}"
+            f"<h3>{_text(wording.gpu_name(memory, device))}"
             f"<span class=aside>peak of {wording.peak_summary(memory)}</span></h3>"
             f"{chart_of(memory)}<p class=legend><i class=allocated></i>allocated"
             "<i class=reserved></i>reserved</p>"

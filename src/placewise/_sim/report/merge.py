@@ -25,6 +25,7 @@ def merged(reports: Sequence[Report]) -> Report:
         ranked_waits(entry for report in reports for entry in report.waits),
         peaks,
         sorted(memory, key=lambda gpu: (gpu.gpu, gpu.rank or 0)),
+        reports[0].device,
     )
 
 

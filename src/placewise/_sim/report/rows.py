@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 # The kinds of error.
 COLLECTED = "collected"  # a placement error that `keep_going` spared the program
 RAISED = "raised"  # one that the program got, and may have caught
-STALE_READ = "stale read"  # a read that CUDA allows, of values that may not have arrived
+STALE_READ = "stale read"  # in reports of version 0.1, for what is now a race
 
 
 @dataclass(frozen=True)

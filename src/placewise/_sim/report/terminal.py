@@ -10,8 +10,10 @@ _MOST_ROWS = 5
 _WIDEST_SOURCE = 60
 
 
-def rankings(waits: list[Wait], transfers: list[Transfer], memory: list[Memory]) -> list[str]:
-    return [*_waits(waits), *_transfers(transfers), *_memory(memory)]
+def rankings(
+    waits: list[Wait], transfers: list[Transfer], memory: list[Memory], device: str
+) -> list[str]:
+    return [*_waits(waits), *_transfers(transfers), *_memory(memory, device)]
 
 
 def error_lines(errors: list[Error]) -> list[str]:
@@ -37,10 +39,10 @@ def _transfers(entries: list[Transfer]) -> Iterator[str]:
     yield from table([(e, size(e.bytes), counted(e.count, "transfer")) for e in entries])
 
 
-def _memory(gpus: list[Memory]) -> Iterator[str]:
+def _memory(gpus: list[Memory], device: str) -> Iterator[str]:
     fullest = max(gpus, key=lambda memory: memory.peak_allocated, default=None)
     for memory in gpus:
-        name = wording.gpu_name(memory)
+        name = wording.gpu_name(memory, device)
         yield f"placewise: estimated peak of {name}: {wording.peak_summary(memory)}"
         if memory is fullest:  # Ranks are usually alike.
             yield from table(

@@ -1,12 +1,13 @@
 """Words and numbers that the terminal, the page and exceptions share."""
 
 import os
+from collections import Counter
 
-from .rows import COLLECTED, RAISED, Entry, Error, Memory
+from .rows import RAISED, STALE_READ, Entry, Error, Memory
 
 ESTIMATE = (
-    "Memory is an estimate: the CUDA context and kernels' workspaces are not counted, and CUDA's "
-    "kernels may save other tensors than the CPU's."
+    "Memory is an estimate: the driver's own memory and kernels' workspaces are not counted, and "
+    "a GPU's kernels may save other tensors than the CPU's."
 )
 
 
@@ -51,14 +52,19 @@ def frequency(error: Error) -> str:
 
 
 def headline(errors: list[Error]) -> str:
-    """`2 placement errors and 1 stale read`."""
-    placements = sum(error.kind in (COLLECTED, RAISED) for error in errors)
-    parts = ((placements, "placement error"), (len(errors) - placements, "stale read"))
-    return " and ".join(counted(number, noun) for number, noun in parts if number)
+    """`2 placement errors and 1 race`."""
+    nouns = Counter(map(_noun, errors))
+    return " and ".join(counted(number, noun) for noun, number in sorted(nouns.items()))
 
 
-def gpu_name(memory: Memory) -> str:
-    return f"cuda:{memory.gpu}" + ("" if memory.rank is None else f" (rank {memory.rank})")
+def _noun(error: Error) -> str:
+    if error.kind == STALE_READ:
+        return "stale read"
+    return "race" if error.message.startswith("Race: ") else "placement error"
+
+
+def gpu_name(memory: Memory, device: str) -> str:
+    return f"{device}:{memory.gpu}" + ("" if memory.rank is None else f" (rank {memory.rank})")
 
 
 def peak_summary(memory: Memory) -> str:

@@ -35,7 +35,8 @@ class Run:
     def report(self) -> Report:
         """One for all processes. It is empty unless the options asked for one."""
         options = self.options
-        reports = [Report(options.model, options.record, 0, [], [], [], [0] * options.gpus, [])]
+        peaks = [0] * options.gpus
+        reports = [Report(options.model, options.record, 0, [], [], [], peaks, [], options.device)]
         if options.keep_going or options.record:
             reports += (each.report() for each in delivery.reporting[self._earlier_simulations :])
             reports += self._children.reports()

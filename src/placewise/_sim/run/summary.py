@@ -1,13 +1,13 @@
 """How a run opens and ends, in the shell and in pytest: its words, its files and its status."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from placewise._sim.children.outcome import Outcome
 from placewise._sim.options import Options
 from placewise._sim.report import output
-from placewise._sim.report.entries import COLLECTED, STALE_READ, Report, lines_of
+from placewise._sim.report.entries import COLLECTED, Report, lines_of
 from placewise._sim.report.wording import counted, inert
 
 
@@ -38,13 +38,10 @@ class Ending(NamedTuple):
     failed: bool
 
 
-def publish(
-    report: Report, files: Sequence[str], kinds: Collection[str] = (COLLECTED, STALE_READ)
-) -> Ending:
-    """Write the files. The table lists errors of these `kinds`, since the others were shown."""
-    errors = [error for error in report.errors if error.kind in kinds]
-    lines = lines_of(replace(report, errors=errors))
-    failed = any(error.kind == COLLECTED for error in errors)
+def publish(report: Report, files: Sequence[str], *, shown: bool = False) -> Ending:
+    """Write the files. The table lists the collected errors, unless they were `shown`."""
+    errors = [] if shown else [error for error in report.errors if error.kind == COLLECTED]
+    lines, failed = lines_of(replace(report, errors=errors)), bool(errors)
     for file in files:
         try:
             output.write(report, file)
