@@ -18,11 +18,14 @@ import placewise
 from placewise._sim.backends.mps.table import unimplemented
 
 DTYPES = (torch.float32, torch.int64, torch.complex64)
-# Listed as unimplemented, though each operator that they call has a kernel or falls back.
-KNOWN_MISSES = {"masked.median", "svd_lowrank"}
+# torch's own tests make their samples on this device, and some samples ask for it by this name.
+DEVICE = "mps:0"
+# Listed as unimplemented, though each operator that they call has a kernel or falls back. They are
+# counted apart. log_softmax's samples asked for float64 when it was listed, and now for bfloat16.
+DISAGREEMENTS = {"log_softmaxwith_dtype", "masked.median", "svd_lowrank"}
 TESTS = (None, "test_output_match", "test_output_grad_match", "test_dtypes")
 counts = collections.Counter()
-faults = []
+faults, missed = [], []
 
 
 def tensors(value):
@@ -72,7 +75,7 @@ def refusals(op, dtype):
     found = {}
     torch.manual_seed(0)
     differentiable = dtype == torch.float32 and op.supports_autograd
-    samples = attempt(lambda: list(op.sample_inputs("mps", dtype, requires_grad=differentiable)))
+    samples = attempt(lambda: list(op.sample_inputs(DEVICE, dtype, requires_grad=differentiable)))
     if isinstance(samples, Exception):  # Making them takes operators too.
         return {"forward": samples}
     for sample in samples:
@@ -106,12 +109,17 @@ def check(op, dtype):
     for stage, error in found.items():
         if not (forward_excused or excused(modifiers[stage], op, dtype)):
             faults.append(f"{name}, {dtype}: false alarm in {stage}: {error!r:.160}")
+    if "backward" in found:
+        counts[f"{dtype}: backward refused, as on a Mac"] += 1
     if "forward" in found:
         counts[f"{dtype}: refused, as on a Mac"] += 1
-    elif name in KNOWN_MISSES:
-        counts[f"{dtype}: known misses"] += 1
     elif (listed is None or dtype in listed) and dtype == torch.float32:
-        faults.append(f"{name}, {dtype}: runs, but is listed as unimplemented")
+        if name not in DISAGREEMENTS:
+            faults.append(f"{name}, {dtype}: runs, but is listed as unimplemented")
+        counts[f"{dtype}: run here, but listed as unimplemented"] += 1
+    elif listed is None or dtype in listed:
+        counts[f"{dtype}: run here, but listed as unimplemented"] += 1
+        missed.append(f"{name} in {dtype}")
     elif forward_excused:
         counts[f"{dtype}: run here, but fail or differ on a Mac"] += 1
     else:
@@ -130,6 +138,7 @@ def main(names):
                 else:
                     counts["pairs left out, as OpInfo lacks the dtype on the CPU or MPS"] += 1
     print(*faults, *(f"{count:7,} {what}" for what, count in sorted(counts.items())), sep="\n")
+    print("Not refused:", ", ".join(missed))
     print(f"({len(faults)} faults)")
     return bool(faults)
 

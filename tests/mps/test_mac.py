@@ -72,6 +72,15 @@ def test_streams_and_events(mac):
         assert stream.record_event().query()
 
 
+def test_an_event_that_outlives_its_simulation_frees_nothing_of_a_real_driver(monkeypatch):
+    with pw.simulate(device="mps"):
+        event = torch.mps.Event()
+    released = []
+    monkeypatch.setattr(torch._C, "_mps_releaseEvent", released.append, raising=False)
+    del event
+    assert released == []
+
+
 def test_autocast_follows_the_lists_of_mps(mac):
     listed = {name for names in CASTS.values() for name in names}
     registered = torch._C._dispatch_get_registrations_for_dispatch_key("AutocastMPS")
@@ -118,6 +127,14 @@ def test_memory_is_followed_and_runs_out():
         with pytest.raises(RuntimeError, match="MPS backend out of memory"):
             held.repeat(2)
     assert simulation.report().peak_memory == [held.nbytes]
+
+
+def test_the_watermark_variable_lifts_the_limit_but_for_one_buffer(monkeypatch):
+    monkeypatch.setenv("PYTORCH_MPS_HIGH_WATERMARK_RATIO", "0.0")
+    with pw.simulate(device="mps", memory="1MiB"):
+        held = [torch.ones(1 << 17, device="mps") for _ in range(3)]
+        with pytest.raises(RuntimeError, match="Invalid buffer size"):
+            torch.cat(held)
 
 
 @pytest.mark.parametrize("device", ["MPS", " mps:0", torch.device("mps")])

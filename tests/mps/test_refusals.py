@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.multiprocessing
 from torch.nn import functional as F
 
 import placewise
-from placewise._sim.backends.mps.table import rows
+from placewise._sim.backends.mps.table import fails_on_a_mac, rows
 
 
 def mps(*sizes, **options):
@@ -22,6 +23,7 @@ def cpu(*sizes, **options):
     return torch.ones(sizes, **options)
 
 
+attend = F.scaled_dot_product_attention
 FLOAT64 = "Cannot convert a MPS Tensor to float64"
 MISSING = "is not currently implemented for the MPS device"
 REFUSED = {
@@ -48,6 +50,19 @@ REFUSED = {
     "convolution": (lambda: F.conv1d(mps(1, 1, 2), cpu(1, 1, 1)), RuntimeError, "MPSFloatType"),
     "cat": (lambda: torch.cat([mps(1), cpu(1)]), RuntimeError, "same device"),
     "index": (lambda: cpu(2)[mps(1).long()], RuntimeError, "indices should be either on cpu"),
+    "CPU input": (lambda: F.conv1d(cpu(1, 1, 2), mps(1, 1, 1)), RuntimeError, "slow_conv2d_forw"),
+    "CPU batch": (lambda: F.conv1d(cpu(16, 1, 2), mps(1, 1, 1)), RuntimeError, "NNPack"),
+    "equal": (lambda: mps(2).equal(cpu(2)), RuntimeError, "two devices"),
+    "attention key": (lambda: attend(mps(2, 2), cpu(2, 2), mps(2, 2)), RuntimeError, "key.device"),
+    "attention mask": (lambda: attend(*[mps(2, 2)] * 3, cpu(2, 2)), RuntimeError, "Placeholder"),
+    "moved rows": (lambda: cpu(2, 2).to_sparse_csr().to("mps"), NotImplementedError, "compressed"),
+    "nested": (lambda: torch.nested.nested_tensor([mps(2)]), RuntimeError, "NestedTensorImpl"),
+    "one buffer": (lambda: mps(1 << 25, 1 << 25), RuntimeError, "Invalid buffer size: 4194304.00"),
+    "copied on the way": (
+        lambda: mps(2, 2).view(2, 2, *[1] * 15).transpose(0, 1).reshape(-1),
+        RuntimeError,
+        "dimensions <= 16, but got 17",
+    ),
     "sharing": (
         lambda: multiprocessing.reduction.ForkingPickler.dumps(mps(1)),
         RuntimeError,
@@ -63,10 +78,15 @@ ACCEPTED = {
     "global pool": lambda: F.adaptive_avg_pool2d(mps(1, 5, 7), 1),
     "uneven max pool": lambda: F.adaptive_max_pool2d(mps(1, 5, 5), 2),
     "integer product": lambda: mps(2, 2).long() @ mps(2, 2).long(),
+    "huge view": lambda: mps(1).expand(1 << 25, 1 << 25),
+    "jagged": lambda: torch.nested.nested_tensor([mps(2, 2), mps(3, 2)], layout=torch.jagged),
+    "coordinates": lambda: cpu(2, 2).to_sparse().to("mps"),
+    "dropout in training": lambda: attend(*[mps(2, 2, requires_grad=True)] * 3, dropout_p=0.1),
     "integer weights": lambda: mps(2).long().bincount(mps(2).long()),
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*(beta state|prototype stage)")
 @pytest.mark.parametrize("name", REFUSED)
 def test_refused(mac, name):
     call, kind, message = REFUSED[name]
@@ -79,6 +99,84 @@ def test_accepted(mac, name):
     assert ACCEPTED[name]().is_mps
 
 
+def needs_a_torch_without(*kernels):
+    lacks = all("MPS" not in rows()[kernel].keys for kernel in kernels)
+    return pytest.mark.skipif(not lacks, reason="this torch has the kernel")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_that_the_cpu_lacks(mac, dtype):
+    x = mps(1, 2, 2, 2, dtype=dtype, requires_grad=True)
+    for result in (F.avg_pool3d(x, 2), torch.cdist(x, x * 3, p=1) / 4):
+        assert (result.dtype, result.is_mps, result.mean().item()) == (dtype, True, 1)
+    F.avg_pool3d(x, 2).sum().backward()
+    assert torch.equal(x.grad, x / 8)
+    assert mps(8).half().stft(4, window=mps(4).half(), return_complex=True).dtype == torch.chalf
+
+
+@pytest.mark.skipif(not "2.13" <= torch.__version__ < "2.15", reason="its kernel does not refuse")
+def test_attention_refuses_dropout_in_a_frozen_layer(mac):
+    layer = torch.nn.TransformerEncoderLayer(4, 2, 8).to("mps").requires_grad_(False)
+    with pytest.raises(NotImplementedError, match="for MPS does not support dropout"):
+        layer(mps(3, 4))
+    assert layer.eval()(mps(3, 4)).is_mps
+
+
+@needs_a_torch_without("_nested_tensor_from_mask_left_aligned")
+def test_an_encoder_with_padding_fails_in_evaluation(mac):
+    def evaluate(**options):
+        layer = torch.nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+        encoder = torch.nn.TransformerEncoder(layer, 1, **options).to("mps").eval()
+        return encoder(mps(2, 3, 4), src_key_padding_mask=mps(2, 3) < 0)
+
+    with pytest.raises(NotImplementedError, match="_from_mask_left_aligned") as caught:
+        evaluate()
+    assert "enable_nested_tensor=False" in caught.value.__notes__[0]
+    assert evaluate(enable_nested_tensor=False).is_mps
+
+
+@needs_a_torch_without("_linalg_svd")
+def test_only_svd_itself_falls_back_unasked(mac):
+    with pytest.warns(UserWarning, match="'aten::linalg_svd' .* will fall back"):
+        assert torch.linalg.svd(mps(2, 2)).S.is_mps
+    for function in (torch.linalg.svdvals, torch.linalg.matrix_rank):
+        with pytest.raises(NotImplementedError, match=f"_linalg_svd.U' {MISSING}"):
+            function(mps(2, 2))
+
+
+def test_limits_hold_only_while_torch_lists_them(mac):
+    def sample():
+        return F.grid_sample(mps(1, 1, 2, 2), mps(1, 1, 1, 2), "bilinear", "border", True)
+
+    if fails_on_a_mac("nn.functional.grid_sample", torch.float32):
+        with pytest.raises(RuntimeError, match="Unsupported Border padding mode"):
+            sample()
+    else:
+        assert sample().item() == 1
+
+
+def test_a_custom_operator_needs_a_kernel_for_mps(mac):
+    with torch.library._scoped_library("mac", "FRAGMENT") as library:
+        for name, key in (("for_cpu", "CPU"), ("for_mps", "MPS")):
+            library.define(f"{name}(Tensor x) -> Tensor")
+            library.impl(name, lambda x: x + 1, key)
+        assert torch.ops.mac.for_mps(mps(1)).is_mps and torch.ops.mac.for_cpu(cpu(1)) == 2
+        with pytest.raises(NotImplementedError, match=f"'mac::for_cpu' {MISSING}"):
+            torch.ops.mac.for_cpu(mps(1))
+
+
+def test_collectives_take_only_cpu_tensors(mac):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        dist.all_reduce(cpu(1))
+        with pytest.raises(NotImplementedError, match=f"'c10d::allreduce_' {MISSING}"):
+            dist.all_reduce(mps(1))
+        with pytest.raises(NotImplementedError, match=f"'c10d::allgather_' {MISSING}"):
+            torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to("mps"))
+    finally:
+        dist.destroy_process_group()
+
+
 def test_the_note_names_the_line_and_a_fix(mac):
     with pytest.raises(TypeError) as caught:
         cpu(2).double().to("mps")
@@ -86,9 +184,8 @@ def test_the_note_names_the_line_and_a_fix(mac):
     assert "mps:0, float64" in note and '.to("mps")' in note and "Likely fix: use float32" in note
 
 
+@needs_a_torch_without("_upsample_bicubic2d_aa_backward")
 def test_a_missing_backward_kernel_fails_only_training(mac):
-    if "MPS" in rows()["_upsample_bicubic2d_aa_backward"].keys:
-        pytest.skip("this torch has the kernel")
     x = mps(1, 1, 4, 4, requires_grad=True)
     resized = F.interpolate(x, size=2, mode="bicubic", antialias=True)
     with pytest.raises(NotImplementedError, match="_upsample_bicubic2d_aa_backward"):

@@ -14,7 +14,7 @@ from placewise._sim.core.schema import VIEWS, Signature
 from placewise._sim.core.torch_private import C
 from placewise._sim.options import Options
 
-from . import fallback, limits, same_device
+from . import computed, fallback, limits, same_device
 from .allocator import Allocator
 from .autocast import CASTS
 from .table import overloads, rows
@@ -79,12 +79,11 @@ class Mps(Backend):
 
     def compute(self, call: Call, tensors: list[torch.Tensor]) -> Any:
         if call.signature.overload == "bincount" and call["weights"] is not None:
-            # The CPU sums any weights but float32 ones in float64.
-            return call["self"].bincount(call["weights"].float(), call["minlength"])
+            return computed.bincount(call)
         return fallback.compute(call, tensors)
 
     def after_failure(self, failure: Failure) -> Any:
-        return NotImplemented
+        return computed.after_failure(failure)
 
     def waits(self, call: Call) -> Iterable[Copy | str]:
         return syncs.events_of(call)

@@ -12,11 +12,12 @@ from placewise._sim.core.placement import HOST
 from placewise._sim.core.refusal import refuse
 from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
+from placewise._sim.dispatch.calls import check_results
 from placewise._sim.dispatch.rng import default_generators
 from placewise._sim.torch_api.accelerator import synchronize
 from placewise._sim.torch_api.storages import index_of
 
-_MACOS = (15, 0)
+_MACOS = (15, 6)  # Before 15.1, convolutions had limits that are not simulated.
 _CORES = 10
 
 
@@ -57,6 +58,7 @@ def install(patches: TorchPatches) -> None:
     for way in ("filename", "fd"):
         patches.wrap(torch.UntypedStorage, f"_share_{way}_cpu_", _share)
     patches.wrap(torch.UntypedStorage, "is_shared", lambda real, it: _on_host(it) and real(it))
+    patches.wrap(C._nested, "nested_tensor", _nested_tensor)
     _hide_cuda(patches)
 
 
@@ -76,6 +78,13 @@ def _no_cuda() -> NoReturn:
         "  Likely fix: take the device from a tensor or the model, or from placewise.resolve()."
     )
     raise error
+
+
+def _nested_tensor(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """It bypasses the function mode, which checks other results."""
+    result = original(*args, **kwargs)
+    check_results(result, (), {})
+    return result
 
 
 def _generator() -> torch.Generator:

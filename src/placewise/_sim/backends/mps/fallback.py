@@ -3,16 +3,19 @@
 import os
 import threading
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from placewise._sim.core.call import Call, Refusal
+from placewise._sim.core.call import Call, Operand, Refusal
 from placewise._sim.core.events import Copy
 from placewise._sim.core.frames import user_stacklevel
 from placewise._sim.core.machine import current
 from placewise._sim.core.placement import HOST, tensors_in
+from placewise._sim.core.schema import Signature
 from placewise._sim.core.stand_ins import Handlers, TorchPatches
+from placewise._sim.core.torch_private import has_kernel
 from placewise._sim.dispatch.calls import run
 from placewise._sim.dispatch.cpu_kernels import invoke
 
@@ -22,7 +25,7 @@ from .table import rows
 _PICKED_FOR_CPU = (
     *("_scaled_dot_product_flash_attention_for_cpu", "_fused_sdp_choice", "mkldnn_rnn_layer"),
     *("_native_multi_head_attention", "_transformer_encoder_layer_fwd", "narrow_copy"),
-    *("_nested_tensor_from_mask", "_nnpack", "_functional_assert", "_make_dep_token"),
+    *("_nnpack", "_functional_assert", "_make_dep_token"),
 )
 _CPU_NAMESPACES = frozenset({"quantized", "_quantized", "mkldnn", "mkl", "onednn"})
 _KEYS = {
@@ -30,6 +33,16 @@ _KEYS = {
     **dict.fromkeys(
         (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc), "SparseCsrMPS"
     ),
+}
+
+_FIX = (
+    "run this step on the CPU and move its result back, or set PYTORCH_ENABLE_MPS_FALLBACK=1 "
+    "before torch is imported"
+)
+_FIXES = {
+    "aten::_nested_tensor_from_mask_left_aligned": (
+        "pass enable_nested_tensor=False to nn.TransformerEncoder"
+    )
 }
 
 
@@ -54,7 +67,8 @@ def install(patches: TorchPatches) -> None:
     patches.set(_Fallback, "warned", False)
 
 
-@handles("linalg_svdvals", "linalg_cond", "linalg_norm", "linalg_matrix_norm", "nuclear_norm")
+@handles("linalg_svdvals", "linalg_cond", "linalg_matrix_rank")
+@handles("linalg_norm", "linalg_matrix_norm", "nuclear_norm")
 def _singular_values(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """These go past `linalg.svd`, to the operator under it."""
     try:
@@ -70,6 +84,9 @@ def _missing(call: Call, tensors: list[torch.Tensor]) -> tuple[str, str] | None:
     if signature.namespace in _CPU_NAMESPACES and not signature.composite:
         quantized = any(tensor.is_quantized for tensor in tensors)
         return f"{signature.namespace}::{signature.overload}", "Quantized" * quantized + "MPS"
+    if signature.extension:
+        lacks = _is_written_for_other_devices(signature)
+        return (f"{signature.namespace}::{signature.overload}", "MPS") if lacks else None
     row = rows().get(signature.overload) if signature.namespace == "aten" else None
     if row is None or row.composite or signature.name.startswith(_PICKED_FOR_CPU):
         return None
@@ -77,7 +94,16 @@ def _missing(call: Call, tensors: list[torch.Tensor]) -> tuple[str, str] | None:
         return None
     if key := next((_KEYS[t.layout] for t in tensors if t.layout in _KEYS), None):
         return None if key in row.keys else (f"aten::{signature.overload}", key)
-    return (f"aten::{row.kernel}", "MPS") if "CPU" in row.keys and "MPS" not in row.keys else None
+    return None if "MPS" in row.keys else (f"aten::{row.kernel}", "MPS")
+
+
+def _is_written_for_other_devices(signature: Signature) -> bool:
+    """Only kernels in Python tell: a compiled extension may have more of them on a Mac."""
+    operator = signature.operator
+    if signature.composite or has_kernel(operator, "MPS"):
+        return False
+    path = operator.name().replace("::", "/")
+    return any(f"{path}/{key}" in torch.library._impls for key in ("CPU", "CUDA"))
 
 
 def _falls_back(call: Call) -> bool:
@@ -90,26 +116,30 @@ def _falls_back(call: Call) -> bool:
 def missing_kernel(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
     match _missing(call, tensors):
         case (operator, "MPS") if not _falls_back(call):
-            message = (
-                f"The operator '{operator}' is not currently implemented for the MPS device. If "
-                "you want this op to be considered for addition please comment on "
-                "https://github.com/pytorch/pytorch/issues/141287 and mention use-case, that "
-                f"resulted in missing op as well as commit hash {torch.version.git_version}. As a "
-                "temporary fix, you can set the environment variable "
-                "`PYTORCH_ENABLE_MPS_FALLBACK=1` to use the CPU as a fallback for this op. "
-                "WARNING: this will be slower than running natively on MPS."
-            )
-            fix = (
-                "run this step on the CPU and move its result back, or set "
-                "PYTORCH_ENABLE_MPS_FALLBACK=1 before torch is imported"
-            )
-            return Refusal(message, call.operands(), NotImplementedError, fix)
+            return not_implemented(operator, call.operands())
         case (operator, key) if key != "MPS":
             return no_kernel_for(operator, key, call.operands())
     return None
 
 
-def no_kernel_for(operator: str, key: str, operands: Any) -> Refusal:
+def is_enabled() -> bool:
+    return _Fallback.enabled
+
+
+def not_implemented(operator: str, operands: Sequence[Operand], fix: str = "") -> Refusal:
+    message = (
+        f"The operator '{operator}' is not currently implemented for the MPS device. If you want "
+        "this op to be considered for addition please comment on "
+        "https://github.com/pytorch/pytorch/issues/141287 and mention use-case, that resulted in "
+        f"missing op as well as commit hash {torch.version.git_version}. As a temporary fix, you "
+        "can set the environment variable `PYTORCH_ENABLE_MPS_FALLBACK=1` to use the CPU as a "
+        "fallback for this op. WARNING: this will be slower than running natively on MPS."
+    )
+    fix = fix or _FIXES.get(operator, _FIX)
+    return Refusal(message, operands, NotImplementedError, fix)
+
+
+def no_kernel_for(operator: str, key: str, operands: Sequence[Operand]) -> Refusal:
     """The dispatcher's own error. The fallback serves dense tensors only."""
     message = (
         f"Could not run '{operator}' with arguments from the '{key}' backend. This could be "

@@ -6,12 +6,16 @@ from typing import NamedTuple
 import torch
 
 from placewise._sim.core.call import Call, Refusal, operands_of
+from placewise._sim.core.dtypes import HALVES
+from placewise._sim.core.machine import current
 from placewise._sim.core.type_names import scalar_type_name
 
+from .allocator import too_large
 from .fallback import no_kernel_for
-from .table import fails_on_a_mac
+from .table import fails_on_a_mac, rows
 
 _DOUBLES = (torch.float64, torch.complex128)
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 _MOST_DIMENSIONS = 16
 _NO_FLOAT64 = (
     "Cannot convert a MPS Tensor to float64 dtype as the MPS framework doesn't support float64. "
@@ -27,10 +31,38 @@ def check_result(result: torch.Tensor, given: list[torch.Tensor]) -> Refusal | N
         return Refusal(_NO_FLOAT64, operands_of("result", result), TypeError, fix)
     if result.is_quantized and not any(tensor.is_quantized for tensor in given):
         return no_kernel_for("aten::empty_quantized", "QuantizedMPS", operands_of("result", result))
-    if result.dim() > _MOST_DIMENSIONS and not result._is_view():
-        message = f"MPS supports tensors with dimensions <= 16, but got {result.dim()}."
-        return Refusal(message, operands_of("result", result), fix="merge some of its dimensions")
+    if result.is_nested or result.layout != torch.strided:
+        known = any((t.is_nested, t.layout) == (result.is_nested, result.layout) for t in given)
+        return None if known else _layout(result)
+    if result._is_view():
+        return None
+    return _dimensions(result) or check_size(result.untyped_storage().nbytes())
+
+
+def _layout(tensor: torch.Tensor) -> Refusal | None:
+    """NestedTensorImpl.cpp, and `new_compressed_tensor` in native/sparse/SparseCsrTensor.cpp."""
+    operands = operands_of("result", tensor)
+    if tensor.layout == torch.strided and "NestedTensorMPS" not in rows()["clone"].keys:
+        message = "NestedTensorImpl storage must be either CUDA, CPU, XPU or privateuseone but got "
+        return Refusal(f"{message}mps:0", operands, fix="pad the tensors to one size")
+    if tensor.layout in _COMPRESSED and "SparseCsrMPS" not in rows()["values"].keys:
+        message = "Could not run 'new_compressed_tensor' from the 'mps:0' device.)"
+        return Refusal(message, operands, NotImplementedError, "use the COO layout, or the CPU")
     return None
+
+
+def _dimensions(tensor: torch.Tensor) -> Refusal | None:
+    if tensor.dim() <= _MOST_DIMENSIONS:
+        return None
+    message = f"MPS supports tensors with dimensions <= 16, but got {tensor.dim()}."
+    return Refusal(message, operands_of("result", tensor), fix="merge some of its dimensions")
+
+
+def check_size(request: int) -> Refusal | None:
+    if request <= current().options.memory:
+        return None
+    fix = "work on smaller pieces, or simulate a Mac with more memory"
+    return Refusal(too_large(request), fix=fix, misplaced=False)
 
 
 class _Limit(NamedTuple):
@@ -77,39 +109,60 @@ def _uneven_pool(call: Call, first: torch.Tensor) -> str:
     )
 
 
-_POOL = _Limit(
-    "nn.functional.adaptive_avg_pool2d",
-    _uneven_pool,
-    "choose sizes that divide each other, or pool on the CPU",
-)
-# By aten operator. The messages are those that torch's OpInfos quote beside their skips for MPS.
+def _sampling_mode(call: Call, first: torch.Tensor) -> str:
+    """native/mps/operations/GridSampler.mm, while it was built on MPSGraph."""
+    if call["padding_mode"] == 1:
+        return "MPS: Unsupported Border padding mode"
+    return "MPS: Unsupported Bicubic interpolation" if call["interpolation_mode"] == 2 else ""
+
+
+def _half_transposed_3d(call: Call, first: torch.Tensor) -> str:
+    """native/mps/operations/Convolution.mm."""
+    refused = call["transposed"] and first.dim() == 5 and first.dtype in HALVES
+    return "ConvTranspose 3D with BF16 or FP16 types is not supported on MPS" if refused else ""
+
+
+_POOL = [
+    _Limit(
+        "nn.functional.adaptive_avg_pool2d",
+        _uneven_pool,
+        "choose sizes that divide each other, or pool on the CPU",
+    )
+]
+_NO_COMPLEX_LU = "linalg.lu_factor(): MPS doesn't support complex types."
+# By aten operator. Most messages are those that torch's OpInfos quote beside their skips for MPS.
 LIMITS = {
-    **dict.fromkeys(("_adaptive_avg_pool2d", "adaptive_avg_pool2d", "adaptive_max_pool2d"), _POOL),
-    "convolution": _floats(
-        "nn.functional.conv2d", "Convolution is supported only for Floating types"
-    ),
-    "linalg_lu_factor_ex": _reals(
-        "linalg.lu_factor_ex", "linalg.lu_factor(): MPS doesn't support complex types."
-    ),
-    "_linalg_det": _reals("linalg.det", "linalg.lu_factor(): MPS doesn't support complex types."),
-    "_linalg_slogdet": _reals(
-        "linalg.slogdet", "linalg.lu_factor(): MPS doesn't support complex types."
-    ),
-    "_linalg_solve_ex": _reals("linalg.solve", "linalg.lu_factor(): MPS only supports floats."),
-    "linalg_inv_ex": _reals("linalg.inv", "linalg_inv: not supported for complex types yet!"),
-    "linalg_solve_triangular": _reals(
-        "linalg.solve_triangular", "linalg.solve.triangular(); Only float is supported!"
-    ),
+    **dict.fromkeys(("_adaptive_avg_pool2d", "adaptive_avg_pool2d"), _POOL),
+    "adaptive_max_pool2d": _POOL,
+    "convolution": [
+        _floats("nn.functional.conv2d", "Convolution is supported only for Floating types"),
+        _Limit("nn.functional.conv_transpose3d", _half_transposed_3d, "run this layer in float32"),
+    ],
+    "grid_sampler_2d": [
+        _Limit("nn.functional.grid_sample", _sampling_mode, "sample on the CPU, or upgrade torch")
+    ],
+    "linalg_lu_factor_ex": [_reals("linalg.lu_factor_ex", _NO_COMPLEX_LU)],
+    "_linalg_det": [_reals("linalg.det", _NO_COMPLEX_LU)],
+    "_linalg_slogdet": [_reals("linalg.slogdet", _NO_COMPLEX_LU)],
+    "_linalg_solve_ex": [_reals("linalg.solve", "linalg.lu_factor(): MPS only supports floats.")],
+    "linalg_inv_ex": [_reals("linalg.inv", "linalg_inv: not supported for complex types yet!")],
+    "linalg_solve_triangular": [
+        _reals("linalg.solve_triangular", "linalg.solve.triangular(); Only float is supported!")
+    ],
 }
 
 
 def check_kernel(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
+    name = call.signature.name
     if call.signature.namespace != "aten" or not tensors:
         return None
-    limit, first = LIMITS.get(call.signature.name), tensors[0]
-    if limit and fails_on_a_mac(limit.test, first.dtype) and (said := limit.complaint(call, first)):
-        return Refusal(said, call.operands(), fix=limit.fix)
-    return _float8_cast(call, first) if call.signature.name == "_to_copy" else None
+    first = tensors[0]
+    for limit in LIMITS.get(name, ()):
+        if fails_on_a_mac(limit.test, first.dtype) and (said := limit.complaint(call, first)):
+            return Refusal(said, call.operands(), fix=limit.fix)
+    if name == "clone" and call["memory_format"] == torch.contiguous_format:
+        return _dimensions(first)  # `reshape` and `einsum` copy a view on their way.
+    return _float8_cast(call, first) if name == "_to_copy" else None
 
 
 def _float8_cast(call: Call, tensor: torch.Tensor) -> Refusal | None:

@@ -6,15 +6,19 @@ Paths are under aten/src/ATen/native in PyTorch.
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from placewise._sim.aten import functions, operators
 from placewise._sim.core.call import Call, Operand, Refusal, Rule, operands_of
 from placewise._sim.core.registry import Registry
 from placewise._sim.core.type_names import legacy_type_name, scalar_type_name
 
+from . import attention
 from .table import fails_on_a_mac, rows
 
 FUNCTIONS = _function = Registry[Callable[..., Refusal | None]](functions.RULES)
 _operator = Registry[Rule](operators.RULES)
+_function("scaled_dot_product_attention")(attention.check)
 
 # These read or move some of their CPU tensors, or look only at their shapes.
 _UNCHECKED = frozenset(
@@ -72,6 +76,14 @@ def _cat(call: Call) -> Refusal | None:
     return Refusal(message, operands)
 
 
+@_operator("equal")
+def _equal(call: Call) -> Refusal | None:
+    """mps/operations/Equal.cpp compares the sizes, and then calls `eq`."""
+    first, second = call["self"], call["other"]
+    compared = first.shape == second.shape and first.dim() and first.numel()
+    return operators.one_iterator(call.operands()) if compared else None
+
+
 @_operator("mm", "addmm", "bmm", "baddbmm")
 def _product(call: Call) -> Refusal | None:
     """`checkAllSameGPU` in ATen/TensorUtils.cpp. The output is argument 0."""
@@ -95,10 +107,27 @@ def _convolution(call: Call) -> Refusal | None:
     other = next((o for o in operands if given and o.index != given.index), None)
     if given is None or other is None:
         return None
+    if not given.on_gpu and other.name == "weight" and _is_plain_2d(call, given):
+        return Refusal(_from_the_cpus_kernel(given), operands)
     message = (
         f"Input type ({_type(given)}) and {other.name} type ({_type(other)}) should be the same"
     )
     return Refusal(message, operands)
+
+
+def _is_plain_2d(call: Call, given: Operand) -> bool:
+    """A 1-d convolution runs as a 2-d one."""
+    return given.tensor.dim() <= 4 and not call["transposed"] and set(call["dilation"]) == {1}
+
+
+def _from_the_cpus_kernel(given: Operand) -> str:
+    """A Mac has no oneDNN, and picks one of these for a CPU input: `select_conv_backend`."""
+    if len(given.tensor) >= 16 and given.tensor.dtype == torch.float32:
+        return "Mismatched Tensor types in NNPack convolutionOutput"
+    return (
+        "slow_conv2d_forward_mps: input(device='cpu') and weight(device=mps:0')  must be on the "
+        "same device"
+    )
 
 
 def _type(operand: Operand) -> str:

@@ -1,13 +1,12 @@
 """MPS's one stream, and its events. Work is done when it is asked for, so they only keep time."""
 
-import itertools
 import time
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 
-from placewise._sim.core.machine import Machine, as_device, current
+from placewise._sim.core.machine import as_device, current
 from placewise._sim.core.placement import device_at, is_gpu
 from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
@@ -17,7 +16,6 @@ from placewise._sim.torch_api.class_proxy import class_stand_in
 _AnyStream: Any = torch.Stream
 _AnyEvent: Any = torch.Event
 _MPS = 13  # c10::DeviceType
-_identifiers = itertools.count(1)
 
 
 class Stream(_AnyStream):  # type: ignore[misc]
@@ -85,19 +83,16 @@ class Event(_AnyEvent):  # type: ignore[misc]
         return (end_event._time - self._time) * 1000
 
 
-def _events(machine: Machine) -> dict[int, Event]:
-    """Those of `torch.mps.Event`, which holds only a number."""
-    return {}
+class _Handle(int):
+    """What `torch.mps.Event` holds. It is 0, which torch never hands back to a driver to free."""
+
+    event: Event
 
 
-def _event(number: int) -> Event:
-    return current().part(_events)[number]
-
-
-def _acquire(enable_timing: bool) -> int:
-    number = next(_identifiers)
-    current().part(_events)[number] = Event(enable_timing=enable_timing)
-    return number
+def _acquire(enable_timing: bool) -> _Handle:
+    handle = _Handle()
+    handle.event = Event(enable_timing=enable_timing)
+    return handle
 
 
 def _stand_in(real: Any, ours: type) -> type:
@@ -118,12 +113,11 @@ def install(patches: TorchPatches) -> None:
         "_accelerator_getStream": Stream,
         "_accelerator_setStream": lambda stream: None,
         "_mps_acquireEvent": _acquire,
-        "_mps_releaseEvent": lambda number: current().part(_events).pop(number, None),
-        "_mps_recordEvent": lambda number: _event(number).record(),
-        "_mps_waitForEvent": lambda number: _event(number).wait(),
-        "_mps_queryEvent": lambda number: _event(number).query(),
-        "_mps_synchronizeEvent": lambda number: _event(number).synchronize(),
-        "_mps_elapsedTimeOfEvents": lambda start, end: _event(start).elapsed_time(_event(end)),
+        "_mps_recordEvent": lambda handle: handle.event.record(),
+        "_mps_waitForEvent": lambda handle: handle.event.wait(),
+        "_mps_queryEvent": lambda handle: handle.event.query(),
+        "_mps_synchronizeEvent": lambda handle: handle.event.synchronize(),
+        "_mps_elapsedTimeOfEvents": lambda start, end: start.event.elapsed_time(end.event),
     }
     for name, function in functions.items():
         patches.provide(C, name, function)
