@@ -20,6 +20,8 @@ class Options:
     record: bool
     device: str = "cuda"  # the back end, by its device type
     races: bool = True
+    values: bool = True  # Without, large tensors hold none.
+    ranks: int | None = None  # of a job in which this process plays rank 0, and no other runs
 
     @classmethod
     def checked(
@@ -31,6 +33,8 @@ class Options:
         record: bool = False,
         races: bool = True,
         device: object = "cuda",
+        values: bool = True,
+        ranks: int | None = None,
     ) -> "Options":
         if isinstance(gpus, bool) or not isinstance(gpus, int):
             hint = "; as a decorator, write @simulate()" if callable(gpus) else ""
@@ -45,7 +49,20 @@ class Options:
             size = MODELS[key].memory
         if memory is not None:
             size, record = size_in_bytes(memory), True
-        return cls(gpus, key, size, bool(keep_going), bool(record), device, bool(races))
+        if ranks is not None:
+            _check_ranks(ranks, device)
+        values = bool(values) and ranks is None
+        record = bool(record) or not values
+        return cls(gpus, key, size, bool(keep_going), record, device, bool(races), values, ranks)
+
+
+def _check_ranks(ranks: int, device: str) -> None:
+    if isinstance(ranks, bool) or not isinstance(ranks, int):
+        raise TypeError(f"ranks must be a whole number, not {ranks!r}")
+    if ranks < 1:
+        raise ValueError(f"ranks must be 1 or more, not {ranks}")
+    if device == "mps":
+        raise ValueError("torch.distributed has no back end for mps; leave the ranks out")
 
 
 def device_type(device: object) -> str:
