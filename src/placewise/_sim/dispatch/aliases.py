@@ -20,7 +20,7 @@ _CURRENT = _FIRST - 1  # for a GPU named without an index
 @functools.cache
 def _device(kind: str, index: int | None) -> torch.device:
     with unseen():
-        return torch.device(kind, index)
+        return torch.device(kind) if index is None else torch.device(kind, index)
 
 
 def to_alias(value: Any) -> Any:

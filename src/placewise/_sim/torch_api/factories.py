@@ -75,13 +75,9 @@ def _target(kwargs: dict[str, Any], like: Any = None) -> tuple[Placement, dict[s
 def _meant_by_cpu(func: Any) -> Placement | None:
     """A guess, where an operator's `device=cpu` may be what C++ saw of a simulated GPU.
 
-    A `__torch_dispatch__` passes such options on, and `make_fx` writes them into its graph.
+    A `__torch_dispatch__` passes such options on.
     """
-    if not isinstance(func, OPERATOR_TYPES):
-        return None
-    site = user_site()
-    traced = site is not None and site[0].co_filename.startswith("<eval_with_key>")
-    return surroundings.guess or (Placement(HOST, How.MADE, site, guessed=True) if traced else None)
+    return surroundings.guess if isinstance(func, OPERATOR_TYPES) else None
 
 
 def _create(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], like: Any = None) -> Any:

@@ -2,9 +2,11 @@
 
 from placewise._sim.core.stand_ins import TorchPatches
 
-from . import dynamo, fake_tensors, graph_operators, inductor, torchscript
+from . import dynamo, fake_tensors, graph_operators, inductor, script_calls, script_files, traces
+
+_MODULES = (fake_tensors, graph_operators, dynamo, inductor, script_calls, script_files, traces)
 
 
 def install(patches: TorchPatches) -> None:
-    for module in (fake_tensors, graph_operators, dynamo, inductor, torchscript):
+    for module in _MODULES:
         module.install(patches)

@@ -1,7 +1,5 @@
 """Inductor compiles graphs for the CPU as ever. One that uses a GPU runs on the simulator."""
 
-import ast
-import functools
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +12,8 @@ from placewise._sim.core.frames import is_user_file
 from placewise._sim.core.machine import not_simulated
 from placewise._sim.core.placement import is_gpu
 from placewise._sim.core.stand_ins import TorchPatches
+
+from .lines import caller_at
 
 _MODULE = "torch._inductor.compile_fx"
 _FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
@@ -60,7 +60,7 @@ def compile_for_gpu(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Calla
 
 
 def _runner(graph: torch.fx.GraphModule) -> Callable[..., Any]:
-    callers = {node: _caller_at(*line) for node in graph.graph.nodes if (line := line_of(node))}
+    callers = {node: caller_at(*line) for node in graph.graph.nodes if (line := line_of(node))}
 
     class Runner(torch.fx.Interpreter):
         def run_node(self, node: torch.fx.Node) -> Any:
@@ -79,14 +79,3 @@ def line_of(node: torch.fx.Node) -> tuple[str, int, str] | None:
     """The file, line and function of the program's that a node was traced from."""
     frames: Iterator[Any] = reversed(_FRAME.findall(node.stack_trace or ""))
     return next(((file, int(n), name) for file, n, name in frames if is_user_file[file]), None)
-
-
-@functools.lru_cache(maxsize=4096)
-def _caller_at(file: str, line: int, name: str) -> Callable[..., Any]:
-    """A function that calls another from that line, so that notes and tracebacks name it."""
-    tree = ast.parse("lambda function, argument: function(argument)", mode="eval")
-    for node in ast.walk(tree):
-        vars(node).update(lineno=line, end_lineno=line, col_offset=-1, end_col_offset=-1)
-    caller: Callable[..., Any] = eval(compile(tree, file, "eval"), {})
-    caller.__code__ = caller.__code__.replace(co_name=name, co_qualname=name)
-    return caller

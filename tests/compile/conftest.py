@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+import placewise
+
+
+@pytest.fixture
+def simulation():
+    with placewise.simulate(gpus=2) as running:
+        yield running
+
+
+@pytest.fixture(params=["cuda:1", "mps:0"])
+def any_gpu(request):
+    """A GPU of each kind, in a simulation."""
+    options = {"device": "mps"} if request.param == "mps:0" else {"gpus": 2}
+    with placewise.simulate(**options):
+        yield torch.device(request.param)
