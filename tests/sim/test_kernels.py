@@ -97,9 +97,9 @@ def test_dtypes_that_only_cuda_has():
         torch.linalg.cholesky(gpu(2, 2, dtype=torch.half))
 
 
-def test_an_operator_that_only_cuda_has_is_not_simulated():
-    with pytest.raises(placewise.NotSimulatedError, match="cudnn_grid_sampler"):
-        torch.cudnn_grid_sampler(gpu(1, 1, 2, 2), gpu(1, 2, 2, 2))
+def test_an_operator_that_is_not_computed_says_so():
+    with pytest.raises(placewise.NotSimulatedError, match="_cslt_compress"):
+        torch._cslt_compress(gpu(32, 32, dtype=torch.half))
 
 
 def test_cudnn_has_no_double_backward_for_recurrent_layers():

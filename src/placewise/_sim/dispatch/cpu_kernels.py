@@ -25,6 +25,7 @@ PRODUCTS = """
     einsum inner tensordot linalg_multi_dot chain_matmul matrix_power linalg_matrix_power
     convolution _convolution conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
 """.split()
+_NARROW = HALVES | {torch.complex32}
 HEAVY_FUNCTIONS = frozenset({*PRODUCTS, "scaled_dot_product_attention"})
 
 
@@ -88,7 +89,7 @@ def recast(value: Any, old: torch.dtype, new: torch.dtype) -> Any:
 
 
 class _HalfGraph:
-    """Lives as long as an autograd graph whose backward has heavy half-precision operators."""
+    """Lives as long as an autograd graph whose backward has half-precision operators to widen."""
 
 
 # With no callbacks, in which Ctrl-C would be lost.
@@ -97,7 +98,7 @@ _half_graphs: list[weakref.ref[_HalfGraph]] = []
 
 def note_half_graph(result: Any) -> None:
     for tensor in tensors_in([result]):
-        if tensor.dtype in HALVES and tensor.grad_fn is not None:
+        if tensor.dtype in _NARROW and tensor.grad_fn is not None:
             node: Any = tensor.grad_fn
             if len(_half_graphs) % 256 == 255:
                 _forget_dead_graphs()

@@ -5,7 +5,7 @@ from placewise._sim.core.stand_ins import TorchPatches
 from . import (
     attention,
     build,
-    computed,
+    cuda_only,
     driver,
     extensions,
     fft,
@@ -27,7 +27,7 @@ BACKEND = Cuda()
 _MODULES = (
     unsupported,  # first, since the others replace what they do support
     *(build, driver, streams, memory, tensors, profiler),
-    *(attention, computed, fft, fused_kernels, rnn, nccl),
+    *(attention, cuda_only, fft, fused_kernels, rnn, nccl),
     *(extensions, graph_trees, triton),
 )
 

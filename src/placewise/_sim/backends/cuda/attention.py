@@ -1,4 +1,7 @@
-"""`scaled_dot_product_attention` under `sdpa_kernel`: choosing among CUDA's back ends."""
+"""`scaled_dot_product_attention` as CUDA runs it: choosing a back end, and calling its operator.
+
+The body follows ATen/native/transformers/attention.cpp.
+"""
 
 import functools
 import threading
@@ -6,26 +9,34 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 
 from placewise._sim.core.call import Refusal, by_name, operands_of
 from placewise._sim.core.machine import current
-from placewise._sim.core.placement import HOST, placement_of
+from placewise._sim.core.placement import HOST, is_wrapper, placement_of, settle
 from placewise._sim.core.refusal import refuse
 from placewise._sim.core.stand_ins import Handlers, TorchPatches
 from placewise._sim.core.torch_private import C, unseen
-from placewise._sim.dispatch import autocast
+from placewise._sim.dispatch import autocast, mode_stack
 from placewise._sim.dispatch.calls import run
 
+from .build import CUDNN
+from .nccl import sharded_attention
 from .rules import attention as rules
+from .rules.attention import Attention
 
-_Objection = Callable[[rules.Attention], str]
-# In CUDA's order of preference: the `SDPBackend`, torch's switch, and what it would say against.
-_FUSED: dict[str, tuple[str, _Objection]] = {
-    "FLASH_ATTENTION": ("_get_flash_sdp_enabled", rules.against_flash),
-    "EFFICIENT_ATTENTION": ("_get_mem_efficient_sdp_enabled", rules.against_efficient),
-    "CUDNN_ATTENTION": ("_get_cudnn_sdp_enabled", rules.against_cudnn),
+# By `SDPBackend`: torch's switch for it, and what it would say against a call.
+_BACKENDS: dict[str, tuple[str, Callable[[Attention], str]]] = {
+    "FLASH_ATTENTION": ("flash", rules.against_flash),
+    "EFFICIENT_ATTENTION": ("mem_efficient", rules.against_efficient),
+    "CUDNN_ATTENTION": ("cudnn", rules.against_cudnn),
+    "MATH": ("math", lambda call: ""),
 }
-_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+_NUMBERED = {int(getattr(C._SDPBackend, name)): name for name in _BACKENDS}
+_DEFAULT_ORDER = ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"]
+_PARAMETERS = Attention._fields[:6]
+_ALIGNMENT = 8  # of flash attention's width, and of the rows of efficient attention's mask
 _switching = threading.RLock()
 
 handles = Handlers()
@@ -34,75 +45,160 @@ handles = Handlers()
 def install(patches: TorchPatches) -> None:
     patches.handle(handles)
     patches.provide(C, "_is_flash_attention_available", lambda: True)
-    names = ("flash", "mem_efficient", "cudnn")
-    for name, backend in zip(names, _FUSED, strict=True):
+    for backend, (name, _) in list(_BACKENDS.items())[:3]:
         patches.provide(C, f"_can_use_{name}_attention", functools.partial(_can_use, backend))
 
 
-def described(args: tuple[Any, ...], kwargs: dict[str, Any]) -> rules.Attention | None:
-    """The call, if it is well formed and on a GPU."""
+def _described(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attention | None:
+    """The call, if its inputs are tensors on a GPU."""
     given = by_name(_PARAMETERS, args, kwargs)
     inputs = [given.get(name) for name in _PARAMETERS[:3]]
-    if not all(isinstance(t, torch.Tensor) and placement_of(t).index != HOST for t in inputs):
+    if len(given) < len(args) + len(kwargs) or not given.keys() <= set(Attention._fields):
         return None
-    dtype = given["query"].dtype
-    if autocast.is_on() and dtype != torch.float64:
-        dtype = torch.get_autocast_dtype("cuda")
-    return rules.Attention(
-        given["query"],
-        given["key"],
-        given["value"],
-        given.get("attn_mask"),
-        bool(given.get("is_causal")),
-        bool(given.get("enable_gqa")),
-        dtype,
-        current().model.capability,
-    )
+    if not all(isinstance(t, Tensor) and placement_of(t).index != HOST for t in inputs):
+        return None
+    return Attention(**given)
 
 
-def _objection(backend: str, call: rules.Attention) -> str:
-    switch, against = _FUSED[backend]
-    return against(call) if getattr(C, switch)() else "it has been runtime disabled"
+def _objection(backend: str, call: Attention) -> str:
+    name, against = _BACKENDS[backend]
+    enabled = getattr(C, f"_get_{name}_sdp_enabled")()
+    return against(call) if enabled else "it has been runtime disabled"
 
 
-def fused_backend(call: rules.Attention) -> str | None:
-    """The name of the fused back end that CUDA would run, if any can."""
-    return next((backend for backend in _FUSED if not _objection(backend, call)), None)
+def _priorities() -> list[int]:
+    """cuDNN comes first on Hopper and Blackwell, unless the program has set an order."""
+    order: list[int] = C._get_sdp_priority_order()
+    is_default = [_NUMBERED.get(number) for number in order[:3]] == _DEFAULT_ORDER
+    if is_default and CUDNN > (9, 15, 0) and current().model.capability[0] in (9, 10):
+        return [int(C._SDPBackend.CUDNN_ATTENTION), *order]
+    return order
+
+
+def _chosen(call: Attention) -> str:
+    """`select_sdp_backend` in transformers/cuda/sdp_utils.cpp."""
+    for number in _priorities():
+        if number in _NUMBERED and not _objection(_NUMBERED[number], call):
+            return _NUMBERED[number]
+    reasons = "; ".join(f"{name}: {_objection(name, call)}" for name in list(_BACKENDS)[:3])
+    fix = f"allow SDPBackend.MATH too, or meet a back end's needs ({reasons})"
+    operands = [o for name in _PARAMETERS[:4] for o in operands_of(name, getattr(call, name))]
+    refuse(Refusal("No available kernel. Aborting execution.", operands, fix=fix, misplaced=False))
+    raise AssertionError("only a misplaced tensor lets a refused call go on")
 
 
 def _can_use(backend: str, params: Any, debug: bool = False) -> bool:
-    given = {name: getattr(params, name) for name in (*_PARAMETERS[:4], "is_causal", "enable_gqa")}
+    given = params.query, params.key, params.value, params.attn_mask, params.dropout
     with unseen():
-        call = described((), given)
+        call = _described((*given, params.is_causal), {"enable_gqa": params.enable_gqa})
         return call is not None and not _objection(backend, call)
-
-
-def _require_backend(call: rules.Attention) -> None:
-    if not (C._get_math_sdp_enabled() or fused_backend(call)):
-        reasons = "; ".join(f"{backend}: {_objection(backend, call)}" for backend in _FUSED)
-        fix = f"allow SDPBackend.MATH too, or meet a back end's needs ({reasons})"
-        operands = [o for name in _PARAMETERS[:4] for o in operands_of(name, getattr(call, name))]
-        message = "No available kernel. Aborting execution."
-        refuse(Refusal(message, operands, fix=fix, misplaced=False))
 
 
 @handles("_fused_sdp_choice")
 def _choice(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call = described(args, kwargs)
-    if call is None:
-        return run(func, args, kwargs)
-    _require_backend(call)
-    return int(getattr(C._SDPBackend, fused_backend(call) or "MATH"))
+    call = _described(args, kwargs)
+    return run(func, args, kwargs) if call is None else int(getattr(C._SDPBackend, _chosen(call)))
 
 
-def attend(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    call = None if C._get_math_sdp_enabled() else described(args, kwargs)
+@handles("scaled_dot_product_attention", "aten::scaled_dot_product_attention")
+def _attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if (sharded := sharded_attention.attend(func, args, kwargs)) is not None:
+        return sharded
+    call = _described(args, kwargs)
     if call is None:
         return run(func, args, kwargs)
-    _require_backend(call)
-    with _switching:  # The CPU has fewer back ends, and may need the one that is switched off.
+    if not autocast.is_on():
+        return _attend(func, call)
+    call = Attention(*map(_autocast, call))
+    with torch.autocast("cuda", enabled=False):
+        return _attend(func, call)
+
+
+def _autocast(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    cast = autocast.cast(value, autocast.lower_precision())
+    settle(cast, placement_of(value).for_result())
+    return cast
+
+
+def _attend(func: Any, call: Attention) -> Any:
+    if _is_ordinary(call):
+        backend = _chosen(call)
+        with mode_stack.seen():
+            return _OPERATORS[backend](call)[0]
+    if all(tensor.is_nested for tensor in call.inputs):
+        _chosen(call)
+    # torch's own body complains, or returns early. The CPU may need a back end that is off.
+    with _switching:
+        enabled = C._get_math_sdp_enabled()
         try:
             C._set_sdp_use_math(True)
-            return run(func, args, kwargs)
+            return run(func, (), call._asdict())
         finally:
-            C._set_sdp_use_math(False)
+            C._set_sdp_use_math(enabled)
+
+
+def _is_ordinary(call: Attention) -> bool:
+    """Whether the call is well formed, with dense tensors on one GPU, none of them empty."""
+    query, mask = call.query, call.attn_mask
+    if mask is not None and getattr(mask, "dtype", None) not in (
+        torch.bool,
+        torch.float32,
+        query.dtype,
+    ):
+        return False
+    index = placement_of(query).index
+    for tensor in call.inputs if mask is None else (*call.inputs, mask):
+        if is_wrapper(tensor) or tensor.is_nested or tensor.layout != torch.strided:
+            return False
+        if placement_of(tensor).index != index or tensor.dim() < 2 or tensor.numel() == 0:
+            return False
+    same_dtype = query.dtype == call.key.dtype == call.value.dtype
+    return same_dtype and call.key.size(-2) == call.value.size(-2)
+
+
+def _bias(call: Attention) -> Tensor | None:
+    mask = call.attn_mask
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return torch.where(mask, 0.0, call.query.new_full((), -torch.inf))
+
+
+def _flash(call: Attention) -> Any:
+    width = call.query.size(-1)
+    extra = -width % _ALIGNMENT
+    inputs = (pad(tensor, (0, extra)) if extra else tensor for tensor in call.inputs)
+    scale = width**-0.5 if call.scale is None and extra else call.scale
+    output, *_ = torch._scaled_dot_product_flash_attention(
+        *inputs, call.dropout_p, call.is_causal, scale=scale
+    )
+    return (output[..., :width] if extra else output,)
+
+
+def _efficient(call: Attention) -> Any:
+    if (bias := _bias(call)) is not None:
+        if any(stride % _ALIGNMENT for stride in bias.stride()[:-1]):
+            keys = bias.size(-1)
+            bias = pad(bias, (0, _ALIGNMENT - keys % _ALIGNMENT))[..., :keys]
+        bias = bias.expand(*call.query.shape[:3], call.key.size(2))
+    for_backward = call.trains or (bias is not None and bias.requires_grad)
+    return torch._scaled_dot_product_efficient_attention(
+        *call.inputs, bias, for_backward, call.dropout_p, call.is_causal, scale=call.scale
+    )
+
+
+def _cudnn(call: Attention) -> Any:
+    return torch._scaled_dot_product_cudnn_attention(
+        *call.inputs, _bias(call), call.trains, call.dropout_p, call.is_causal, scale=call.scale
+    )
+
+
+def _math(call: Attention) -> Any:
+    options = {"scale": call.scale, "enable_gqa": call.enable_gqa}
+    return torch._scaled_dot_product_attention_math(
+        *call.inputs, _bias(call), call.dropout_p, call.is_causal, **options
+    )
+
+
+_OPERATORS = dict(zip(_BACKENDS, (_flash, _efficient, _cudnn, _math), strict=True))

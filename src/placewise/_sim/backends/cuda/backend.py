@@ -1,5 +1,6 @@
 """CUDA's answers to the engine's questions. The rules themselves are in `rules`."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from placewise._sim.aten.functions import FOLLOW_FIRST
 from placewise._sim.core.backend import Backend, Failure, Fault, Needs
 from placewise._sim.core.call import Call, Refusal
-from placewise._sim.core.dtypes import QUANTIZED
+from placewise._sim.core.dtypes import INTEGERS, QUANTIZED
 from placewise._sim.core.events import Copy
 from placewise._sim.core.schema import Signature
 from placewise._sim.core.torch_private import C
@@ -16,13 +17,23 @@ from placewise._sim.options import Options
 
 from . import computed, driver, waits
 from .allocator import Allocator
-from .rules import functions, kernels, operators
+from .rules import dtypes, functions, kernels, limits, operators
 from .rules.autocast import BANS, CASTS
+from .rules.limits.row import Watch
 from .rules.same_device import TAKE_CPU_SCALAR
 from .rules.table import quantized_on_cpu_only, row_of
 
 # The Python spellings of the operators that take a CPU scalar, as torch names them to a mode.
 _TAKE_CPU_SCALAR = TAKE_CPU_SCALAR | {"true_divide", "__eq__", "__idiv__"}
+
+# The CPU stops half way at a zero, after which these cannot be run again.
+_DIVIDE_IN_PLACE = frozenset(
+    "div_ divide_ floor_divide_ remainder_ fmod_ __ifloordiv__ __imod__".split()
+)
+_WATCHES: dict[str, list[Watch]] = {}
+for _watch in (*dtypes.WATCHES, *limits.WATCHES):
+    for _name in _watch.functions.split():
+        _WATCHES.setdefault(_name, []).append(_watch)
 
 # The class and text of CUDA's error, and our note.
 _FAULTS: dict[Fault, tuple[type[Exception], str, str]] = {
@@ -44,6 +55,11 @@ _FAULTS: dict[Fault, tuple[type[Exception], str, str]] = {
         "keep the data on the CPU.",
     ),
 }
+
+
+def _suspect(watches: list[Watch], tensors: list[torch.Tensor]) -> bool:
+    dtype = tensors[0].dtype
+    return any(dtype in w.dtypes and (w.when is None or w.when(tensors)) for w in watches)
 
 
 class Cuda(Backend):
@@ -70,11 +86,17 @@ class Cuda(Backend):
 
     def needs(self, function: str) -> Needs:
         stem = function if function.endswith("__") else function.removesuffix("_")
-        dtypes = kernels.SUSPECT_DTYPES.get(stem, frozenset())
+        watches = _WATCHES.get(stem, [])
+        if function in quantized_on_cpu_only():
+            watches = [*watches, Watch(function, QUANTIZED)]
+        if function in _DIVIDE_IN_PLACE:
+            watches = [*watches, Watch(function, INTEGERS)]
+        selective = any(watch.when for watch in watches)
         return Needs(
             rule=functions.RULES.get(function),
-            exact=function in kernels.CPU_ONLY_FUNCTIONS,
-            exact_dtypes=dtypes | QUANTIZED if function in quantized_on_cpu_only() else dtypes,
+            exact=function in kernels.CPU_ONLY_FUNCTIONS or not all(w.dtypes for w in watches),
+            exact_dtypes=frozenset().union(*(watch.dtypes for watch in watches)),
+            suspect=functools.partial(_suspect, watches) if selective else None,
             nondeterministic=stem in kernels.MAYBE_NONDETERMINISTIC,
             follows_first=function.removeprefix("aten::") in FOLLOW_FIRST,
             takes_cpu_scalar=stem in _TAKE_CPU_SCALAR,
@@ -90,13 +112,17 @@ class Cuda(Backend):
         return operators.is_judged_by_its_parts(call)
 
     def check_kernel(self, call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
-        refusal = kernels.missing_kernel(call, tensors)
+        refusal = (
+            kernels.missing_kernel(call, tensors)
+            or dtypes.missing_dtype(call, tensors)
+            or limits.exceeded(call)
+        )
         if refusal is None and C._get_deterministic_algorithms():
             return kernels.nondeterminism(call)
         return refusal
 
     def compute(self, call: Call, tensors: list[torch.Tensor]) -> Any:
-        return computed.compute(call)
+        return computed.compute(call, tensors)
 
     def after_failure(self, failure: Failure) -> Any:
         return computed.after_failure(failure)

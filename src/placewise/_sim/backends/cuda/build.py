@@ -8,7 +8,7 @@ from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
 
 _CUDA = (12, 8)
-_CUDNN = (9, 10, 2)
+CUDNN = (9, 19, 0) if torch.__version__ >= "2.11" else (9, 10, 2)
 _NCCL = (2, 27, 5)
 _ARCHITECTURES = "sm_70 sm_75 sm_80 sm_86 sm_90 sm_100 sm_120"
 
@@ -26,7 +26,7 @@ def install(patches: TorchPatches) -> None:
     cudnn = getattr(torch.backends.cudnn, "m", torch.backends.cudnn)
     patches.set(C, "_has_cudnn", True)
     patches.provide(cudnn, "_init", lambda: True)
-    patches.set(cudnn, "__cudnn_version", _CUDNN[0] * 10000 + _CUDNN[1] * 100 + _CUDNN[2])
+    patches.set(cudnn, "__cudnn_version", CUDNN[0] * 10000 + CUDNN[1] * 100 + CUDNN[2])
 
     _keep(patches, "_cuda_{}_cudnn_benchmark_limit", 10)
     _keep(patches, "_{}_linalg_preferred_backend", C._LinalgBackend.Default)

@@ -1,23 +1,31 @@
-"""Values for the calls that CUDA has a kernel for, and the CPU has not."""
+"""Values for the calls that CUDA's kernels take, and the CPU's refuse.
 
-import functools
+`compute` runs below autograd, on the exact path. A call that failed on the fast path is sent
+there by `after_failure`.
+"""
+
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from placewise._sim.core.backend import Failure
 from placewise._sim.core.call import Call
-from placewise._sim.core.dtypes import INTEGERS
+from placewise._sim.core.dtypes import HALVES, INTEGERS
 from placewise._sim.core.machine import not_simulated
-from placewise._sim.core.placement import HOST, placement_of, tensors_in
-from placewise._sim.core.stand_ins import Handlers, TorchPatches
-from placewise._sim.dispatch.calls import run
-from placewise._sim.dispatch.cpu_kernels import recast
+from placewise._sim.core.placement import is_wrapper, tensors_in
+from placewise._sim.core.registry import Registry
+from placewise._sim.core.torch_private import C, unseen
+from placewise._sim.dispatch.cpu_kernels import invoke, note_half_graph, recast
 
-from .rules import kernels as rules
+from . import linalg
+from .rules.dtypes import CUDA_ONLY
 from .rules.table import rows
 
-_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm"})
+# Each gives the functional form's result, or `NotImplemented` where the CPU's kernel will do.
+_KERNELS = _kernel = Registry[Callable[[Call], Any]](linalg.KERNELS)
 _WIDER = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
@@ -25,84 +33,185 @@ _WIDER = {
     torch.bool: torch.int64,
     **dict.fromkeys(INTEGERS, torch.float64),
 }
+# How the CPU's kernels say that they lack a dtype or an option.
+_REFUSALS = (
+    *(" not implemented for '", "on CPU does not", "supported on CPU", "without overflow"),
+    *("ZeroDivisionError", "not implemented on the CPU", "only supported on CUDA"),
+    "from the 'CPU' backend",
+)
+_BLOCK = 128  # of float8 scales
+_aten = torch.ops.aten
 
 
-handles = Handlers()
-
-
-def install(patches: TorchPatches) -> None:
-    patches.handle(handles)
-
-
-def compute(call: Call) -> Any:
-    if "out_dtype" in call.signature.positions and call.signature.name in _PRODUCTS:
-        return _with_out_dtype(call)
-    return NotImplemented
-
-
-def _with_out_dtype(call: Call) -> torch.Tensor:
-    """The matrix products that only CUDA can accumulate into a wider result."""
-    options = {name: value for name, value in call.kwargs.items() if name != "out"}
-    matrices = [matrix.float() for matrix in tensors_in(call.args)]
-    result: torch.Tensor = getattr(torch, call.signature.name)(*matrices, **options)
-    out = call["out"]
-    return result.to(call["out_dtype"]) if out is None else out.resize_(result.shape).copy_(result)
-
-
-@handles("_fused_dropout")
-def _fused_dropout(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """CUDA's older dropout kernel, which takes the probability of keeping."""
-    if kwargs or len(args) != 2 or placement_of(args[0]).index == HOST:
-        return run(func, args, kwargs)
-    result, mask = run(torch.native_dropout, (args[0], 1 - args[1], True), {})
-    return result, mask.view(torch.uint8)
-
-
-def _cpu_lacks_kernel(error: Exception) -> bool:
-    phrases = (
-        " not implemented for '",
-        "from the 'CPU' backend",
-        "on CPU does not",
-        "supported on CPU",
-    )
-    return any(phrase in str(error) for phrase in phrases)
+def compute(call: Call, tensors: list[Tensor]) -> Any:
+    if call.signature.namespace != "aten":
+        return NotImplemented
+    kernel = _KERNELS.get(call.signature.stem)
+    if kernel and (result := kernel(call)) is not NotImplemented:
+        return _written(call, result)
+    dtype = _cuda_only_dtype(call, tensors)
+    if dtype is None:
+        return NotImplemented
+    try:
+        return invoke(call)
+    except RuntimeError as error:
+        if not _is_refusal(error):
+            raise
+    return _widened(call, dtype)
 
 
 def after_failure(failure: Failure) -> Any:
-    """The result of a call that failed for want of a CPU kernel, if CUDA has one."""
-    error, name, args, kwargs, call = failure
-    if not isinstance(error, RuntimeError) or not _cpu_lacks_kernel(error):
+    """The result of a call that a CPU kernel refused, if CUDA's would not have."""
+    error, _, args, kwargs, retry = failure
+    if not isinstance(error, RuntimeError) or not _is_refusal(error):
         return NotImplemented
+    with unseen():
+        if any(map(is_wrapper, tensors_in((*args, *kwargs.values())))):
+            return _missing(error)  # It took the exact path already.
+    try:
+        with _hooks_muted():
+            result = retry(*args, **kwargs)
+    except NotImplementedError as again:
+        _missing(again)
+        raise again from None
+    except RuntimeError as again:
+        raise again from None
+    with unseen():
+        note_half_graph(result)
+    return result
+
+
+def _is_refusal(error: Exception) -> bool:
+    return any(phrase in str(error) for phrase in _REFUSALS)
+
+
+def _missing(error: Exception) -> Any:
     if "from the 'CPU' backend" in str(error):
         overload = str(error).split("'")[1].removeprefix("aten::")
         if overload in rows() and rows()[overload].kind not in ("cpu", "composite", ""):
             raise not_simulated(f"aten::{overload}, which has a kernel for CUDA alone") from None
-        return NotImplemented
-    tensors = tensors_in((*args, *kwargs.values()))
-    allowed = rules.CUDA_ONLY_DTYPES.get(name.removesuffix("_"), frozenset()) | {torch.complex32}
-    dtypes = (*(tensor.dtype for tensor in tensors), kwargs.get("dtype"))
-    dtype = next((dtype for dtype in dtypes if dtype in allowed), None)
-    if dtype is None:
-        return NotImplemented
-    out = kwargs.get("out", tensors[0] if name.endswith("_") and name[-2] != "_" else None)
-    rest = {key: value for key, value in kwargs.items() if key != "out"}
-    if name in ("_softmax", "_log_softmax"):  # with `half_to_float`
-        return call(args[0].float(), args[1], False)
-    if name in ("nansum", "nanmean"):
-        call = functools.partial(_complex_nansum, name)
-    if dtype not in _WIDER:
-        return call(*args, **rest)
-    result = call(*recast(args, dtype, _WIDER[dtype]), **recast(rest, dtype, _WIDER[dtype]))
-    if not (name == "trace" and dtype == torch.bool):  # a sum, and so int64
-        result = recast(result, _WIDER[dtype], dtype)
-    if dtype == torch.complex32:
-        result = recast(result, torch.float32, torch.float16)
-    return result if out is None else out.resize_(result.shape).copy_(result)
+    return NotImplemented
 
 
-def _complex_nansum(name: str, *args: Any, **kwargs: Any) -> torch.Tensor:
-    present = ~args[0].isnan()
-    dim, keepdim = (*args[1:], None, None)[:2]
-    over = {"dim": kwargs.get("dim", dim), "keepdim": bool(kwargs.get("keepdim", keepdim))}
-    total: torch.Tensor = args[0].where(present, 0).sum(**over, dtype=kwargs.get("dtype"))
-    return total if name == "nansum" else total / present.sum(**over)
+def _hooks_muted() -> Any:
+    """Hooks for saved tensors have seen the inputs of the failed call, and run only once."""
+    if C._autograd._top_saved_tensors_default_hooks(True) is None:
+        return contextlib.nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
+
+
+def _cuda_only_dtype(call: Call, tensors: list[Tensor]) -> torch.dtype | None:
+    listed = CUDA_ONLY.get(call.signature.stem, ())
+    for dtype in (*(tensor.dtype for tensor in tensors), call.kwargs.get("dtype")):
+        if dtype is torch.complex32 or dtype in listed:
+            return dtype
+    return None
+
+
+def _widened(call: Call, dtype: torch.dtype) -> Any:
+    args, kwargs = recast((call.args, call.kwargs), dtype, _WIDER[dtype])
+    wide = Call(call.signature, args, kwargs, call.index)
+    result = invoke(wide)
+    written = {}
+    for name in call.signature.outputs:
+        for given, used in zip(tensors_in([call[name]]), tensors_in([wide[name]]), strict=True):
+            written[id(used)] = given if given is used else _store(given, used)
+
+    def narrowed(value: Any) -> Any:
+        if id(value) in written or (call.signature.name, dtype) == ("trace", torch.bool):
+            return written.get(id(value), value)  # A sum of booleans is int64.
+        value = recast(value, _WIDER[dtype], dtype)
+        return recast(value, torch.float32, torch.float16) if dtype.is_complex else value
+
+    return tuple(map(narrowed, result)) if isinstance(result, tuple) else narrowed(result)
+
+
+def _store(out: Tensor, value: Tensor) -> Tensor:
+    return (out if out.shape == value.shape else out.resize_(value.shape)).copy_(value)
+
+
+def _written(call: Call, result: Any) -> Any:
+    """A functional result, as an in-place or `out=` overload gives it."""
+    outs = [call[name] for name in call.signature.outputs]
+    if not outs:
+        return result
+    return _store(outs[0], result) if len(outs) == 1 else tuple(map(_store, outs, result))
+
+
+def _options(call: Call) -> dict[str, Any]:
+    return {key: value for key, value in call.kwargs.items() if key not in call.signature.outputs}
+
+
+@_kernel("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_sparse_addmm", "_sparse_sparse_matmul")
+def _product(call: Call) -> Any:
+    """Only CUDA accumulates into a wider result, and has sparse products in half precision."""
+    matrices, dtype = tensors_in(call.args), call["out_dtype"]
+    if dtype is not None:
+        product = getattr(torch, call.signature.name)
+        return product(*(matrix.float() for matrix in matrices), **_options(call)).to(dtype)
+    dtype = matrices[0].dtype
+    if dtype not in HALVES or all(matrix.layout == torch.strided for matrix in matrices):
+        return NotImplemented
+    if any(matrix.dtype != dtype for matrix in matrices):
+        return NotImplemented
+    wide = recast(call.args, dtype, torch.float32)
+    return getattr(_aten, call.signature.stem)(*wide, **_options(call)).to(dtype)
+
+
+@_kernel("_scaled_mm")
+def _float8_product(call: Call) -> Any:
+    """The CPU has fewer kinds of scales."""
+    if call["scale_a"].dtype != torch.float32:
+        raise not_simulated("torch._scaled_mm with microscaling formats")
+    if call["scale_a"].dim() != 2 or call["scale_b"].dim() != 2:
+        return NotImplemented
+    result = _scaled(call["self"], call["scale_a"]) @ _scaled(call["mat2"], call["scale_b"])
+    if call["bias"] is not None:
+        result += call["bias"]
+    return result.to(call["out_dtype"] or call["self"].dtype)
+
+
+def _scaled(matrix: Tensor, scale: Tensor) -> Tensor:
+    for dim, size in enumerate(matrix.shape):
+        if scale.size(dim) not in (1, size):
+            scale = scale.repeat_interleave(_BLOCK, dim).narrow(dim, 0, size)
+    return matrix.float() * scale
+
+
+@_kernel("_softmax", "_log_softmax")
+def _softmax(call: Call) -> Any:
+    if not call["half_to_float"] or call["self"].dtype != torch.float16:
+        return NotImplemented
+    return getattr(_aten, call.signature.name)(call["self"].float(), call["dim"], False)
+
+
+@_kernel("_softmax_backward_data", "_log_softmax_backward_data")
+def _softmax_backward(call: Call) -> Any:
+    if (call["output"].dtype, call["input_dtype"]) != (torch.float32, torch.float16):
+        return NotImplemented
+    return getattr(_aten, call.signature.name)(*call.args[:3], torch.float32).half()
+
+
+@_kernel("nansum")
+def _complex_nansum(call: Call) -> Any:
+    values = call["self"]
+    if not values.is_complex():
+        return NotImplemented
+    wide = values.to(torch.promote_types(values.dtype, torch.complex64))
+    total = wide.where(~wide.isnan(), 0).sum(call["dim"], keepdim=call["keepdim"])
+    return total.to(call["dtype"] or values.dtype)
+
+
+@_kernel("div", "floor_divide", "remainder", "fmod")
+def _integer_division(call: Call) -> Any:
+    """The CPU raises for a zero. CUDA sets every bit of that result, of which none is promised."""
+    dividend, divisor = call["self"], call["other"]
+    if call.signature.stem == "div" and call["rounding_mode"] is None:
+        return NotImplemented
+    if not isinstance(divisor, Tensor) or divisor.is_meta:
+        return NotImplemented
+    if torch.result_type(dividend, divisor) not in INTEGERS or divisor.all():
+        return NotImplemented
+    zero, divide = divisor == 0, getattr(_aten, call.signature.stem)
+    result = divide(dividend, divisor.masked_fill(zero, 1), **_options(call))
+    return result.where(~zero, ~result.new_zeros(()))

@@ -1,8 +1,4 @@
-"""What CUDA refuses within one device: kernels and dtypes that it lacks, and nondeterminism.
-
-The dtypes follow OpInfo in torch/testing/_internal/common_methods_invocations.py. Kernel names
-are those in the CUDA build's binary.
-"""
+"""What CUDA refuses within one device: operators that it lacks, and nondeterminism."""
 
 import warnings
 from collections.abc import Callable
@@ -10,60 +6,11 @@ from collections.abc import Callable
 import torch
 
 from placewise._sim.core.call import Call, Refusal
-from placewise._sim.core.dtypes import HALVES, INTEGERS
-from placewise._sim.core.type_names import scalar_type_name
-from placewise._sim.dispatch.cpu_kernels import PRODUCTS
+from placewise._sim.core.torch_private import C
 
 from .table import row_of
 
-_BOOL = frozenset({torch.bool})
-
-# By aten operator: the kernel's name in CUDA's message, and the dtypes that only the CPU has.
-_CPU_ONLY_DTYPES: dict[str, tuple[str, frozenset[torch.dtype]]] = {
-    **dict.fromkeys(("mm", "addmm", "addbmm"), ("addmm_cuda", INTEGERS)),
-    **dict.fromkeys(("bmm", "baddbmm", "_trilinear"), ("baddbmm_cuda", INTEGERS)),
-    **dict.fromkeys(("mv", "addmv"), ("addmv_impl_cuda", INTEGERS)),
-    **dict.fromkeys(("dot", "vdot"), ("dot", INTEGERS)),
-    **dict.fromkeys(("convolution", "_convolution"), ("slow_conv2d_cuda", INTEGERS)),
-    "max_pool2d_with_indices": ("max_pool2d_with_indices_out_cuda_frame", INTEGERS),
-    "max_pool3d_with_indices": ("max_pool3d_with_indices_out_frame", INTEGERS),
-    "avg_pool2d": ("avg_pool2d_out_cuda_frame", INTEGERS),
-    "avg_pool3d": ("avg_pool3d_out_cuda", INTEGERS),
-    **dict.fromkeys(
-        ("upsample_bilinear2d", "_upsample_bilinear2d_aa"),
-        ("upsample_bilinear2d_out_frame", INTEGERS),
-    ),
-    **dict.fromkeys(
-        ("upsample_bicubic2d", "_upsample_bicubic2d_aa"), ("upsample_bicubic2d_out_frame", INTEGERS)
-    ),
-    "igamma": ("igamma_cuda", HALVES),
-    "igammac": ("igammac_cuda", HALVES),
-    "angle": ("angle_cuda", HALVES),
-    "histc": ("histc", HALVES),
-    "native_dropout_backward": ("masked_scale", INTEGERS | _BOOL),
-    "scatter_reduce": ("cuda_scatter_gather_base_kernel_func", _BOOL),
-}
-
-# By torch function, the dtypes with which it may reach one of the operators above.
-SUSPECT_DTYPES: dict[str, frozenset[torch.dtype]] = {
-    **{name: dtypes for name, (_, dtypes) in _CPU_ONLY_DTYPES.items()},
-    **dict.fromkeys([*PRODUCTS, "max_pool2d", "max_pool3d", "avg_pool1d"], INTEGERS),
-    **dict.fromkeys(("special_gammainc", "special_gammaincc"), HALVES),
-}
-
-# By torch function, the dtypes that only CUDA has. Any function may have complex32.
-CUDA_ONLY_DTYPES: dict[str, frozenset[torch.dtype]] = {
-    **dict.fromkeys(
-        """
-        rrelu round special_round polygamma special_polygamma avg_pool3d _upsample_bilinear2d_aa
-        _upsample_bicubic2d_aa multi_margin_loss multilabel_margin_loss _softmax _log_softmax
-        """.split(),
-        HALVES,
-    ),
-    "histc": INTEGERS,
-    **dict.fromkeys(("abs", "absolute", "trace"), _BOOL),
-    **dict.fromkeys(("nansum", "nanmean"), frozenset({torch.complex64, torch.complex128})),
-}
+BY_CUDNN = "placewise: cuDNN"  # in the metadata of an autograd node
 
 # Rows of kind `cpu` that are merely what a composite picks for CPU tensors, or that CUDA serves
 # under another dispatch key.
@@ -109,32 +56,16 @@ def missing_kernel(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
             fix="this operator exists only on the CPU, so run it there",
             misplaced=False,
         )
-    return _missing_dtype(call, tensors) if signature.stem in _CPU_ONLY_DTYPES else None
-
-
-def _missing_dtype(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
-    kernel, dtypes = _CPU_ONLY_DTYPES[call.signature.stem]
-    dtype = tensors[0].dtype
-    if dtype not in dtypes or call.signature.namespace != "aten":
-        return None
-    if any(t.layout != torch.strided or t.numel() == 0 for t in tensors):
-        return None
-    if call["reduce"] in ("sum", "mean"):
-        return None
-    # With several dtypes, it is promoted or is torch's own to refuse.
-    if any(o.tensor.dtype != dtype for o in call.operands() if o.name not in ("index", "mask")):
-        return None
-    return Refusal(
-        f"\"{kernel}\" not implemented for '{scalar_type_name(dtype)}'",
-        call.operands(),
-        NotImplementedError,
-        fix=f"CUDA has no {dtype} kernel for this. Cast to float32 or float64, or use the CPU",
-        misplaced=False,
-    )
+    return None
 
 
 def _always(call: Call) -> bool:
     return True
+
+
+def _is_not_cudnns(call: Call) -> bool:
+    node = C._current_autograd_node()
+    return node is None or BY_CUDNN not in node.metadata
 
 
 # By aten operator: the name under which its CUDA kernel objects, and when it does. This is the
@@ -159,7 +90,7 @@ _NONDETERMINISTIC: dict[str, tuple[str, Callable[[Call], bool]]] = {
     },
     "max_unpool2d": ("max_unpooling2d_forward_out", _always),
     "max_unpool3d": ("max_unpooling3d_forward_out", _always),
-    "_ctc_loss_backward": ("ctc_loss_backward_gpu", _always),
+    "_ctc_loss_backward": ("ctc_loss_backward_gpu", _is_not_cudnns),
     "put": ("put_", _always),
     "nll_loss2d_forward": ("nll_loss2d_forward_out_cuda_template", lambda c: c["reduction"] != 0),
     "_embedding_bag_backward": (
