@@ -6,17 +6,20 @@ from typing import Any
 
 import torch
 
+from placewise._sim.aten import syncs
 from placewise._sim.aten.functions import FOLLOW_FIRST
 from placewise._sim.core.backend import Backend, Failure, Fault, Needs
 from placewise._sim.core.call import Call, Refusal
 from placewise._sim.core.dtypes import INTEGERS, QUANTIZED
 from placewise._sim.core.events import Copy
+from placewise._sim.core.machine import current
 from placewise._sim.core.schema import Signature
 from placewise._sim.core.torch_private import C
 from placewise._sim.options import Options
 
-from . import computed, driver, waits
+from . import asserts, computed, driver
 from .allocator import Allocator
+from .races.watcher import Races, before_mixed_operator
 from .rules import dtypes, functions, kernels, limits, operators
 from .rules.autocast import BANS, CASTS
 from .rules.limits.row import Watch
@@ -106,6 +109,7 @@ class Cuda(Backend):
         return row_of(signature).kind == "composite"
 
     def check_devices(self, call: Call) -> Refusal | None:
+        before_mixed_operator(call)
         return operators.judge(call)
 
     def is_checked_by_parts(self, call: Call) -> bool:
@@ -125,11 +129,14 @@ class Cuda(Backend):
         return computed.compute(call, tensors)
 
     def after_failure(self, failure: Failure) -> Any:
+        asserts.explain_failure(failure)
         return computed.after_failure(failure)
 
     def waits(self, call: Call) -> Iterable[Copy | str]:
-        rule = waits.RULES.get(call.signature.name)
-        return rule(call) if rule and call.signature.namespace == "aten" else ()
+        return syncs.events_of(call)
+
+    def copy_queued(self, copy: Copy) -> None:
+        current().part(Races).copy_queued(copy)
 
     def allocator(self, capacity: int) -> Allocator:
         return Allocator(capacity)
