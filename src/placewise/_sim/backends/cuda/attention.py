@@ -168,10 +168,10 @@ def _bias(call: Attention) -> Tensor | None:
 def _flash(call: Attention) -> Any:
     width = call.query.size(-1)
     extra = -width % _ALIGNMENT
-    inputs = (pad(tensor, (0, extra)) if extra else tensor for tensor in call.inputs)
+    query, key, value = (pad(tensor, (0, extra)) if extra else tensor for tensor in call.inputs)
     scale = width**-0.5 if call.scale is None and extra else call.scale
     output, *_ = torch._scaled_dot_product_flash_attention(
-        *inputs, call.dropout_p, call.is_causal, scale=scale
+        query, key, value, call.dropout_p, call.is_causal, scale=scale
     )
     return (output[..., :width] if extra else output,)
 
@@ -195,7 +195,7 @@ def _cudnn(call: Attention) -> Any:
 
 
 def _math(call: Attention) -> Any:
-    options = {"scale": call.scale, "enable_gqa": call.enable_gqa}
+    options: dict[str, Any] = {"scale": call.scale, "enable_gqa": call.enable_gqa}
     return torch._scaled_dot_product_attention_math(
         *call.inputs, _bias(call), call.dropout_p, call.is_causal, **options
     )

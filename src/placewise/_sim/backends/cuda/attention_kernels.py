@@ -155,7 +155,7 @@ def _backward(call: Call) -> tuple[Tensor | None, ...]:
             problem, gradient[:, :, rows], output, logsumexp, of_bias
         )
         for result, part, span in zip(results, parts, (rows, columns, columns), strict=True):
-            _heads_first(call, result)[:, :, span] = part  # type: ignore[assignment]
+            _heads_first(call, result)[:, :, span] = part
     if "efficient" not in call.signature.name:
         return tuple(results)
     return *results, None if d_bias is None else d_bias.to(gradient.dtype)

@@ -19,6 +19,7 @@ from placewise._sim.core.registry import Registry
 from placewise._sim.core.schema import signature_of
 from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C, Operator, has_kernel, unseen
+from placewise._sim.dispatch import mode_stack
 
 from . import attention_kernels
 from .rules import limits
@@ -63,7 +64,8 @@ def _run(operator: Operator, kernel: _Kernel, /, *args: Any, **kwargs: Any) -> A
 def _decomposed(call: Call) -> Any:
     from torch._decomp import decomposition_table
 
-    return decomposition_table[call.signature.operator](*call.args, **call.kwargs)
+    with C._EnableTorchFunction(), mode_stack.seen():  # They make tensors on their inputs' device.
+        return decomposition_table[call.signature.operator](*call.args, **call.kwargs)
 
 
 @_kernel("_masked_scale")
@@ -74,8 +76,8 @@ def _masked_scale(call: Call) -> Any:
 @_kernel(
     "cudnn_convolution", "cudnn_convolution_transpose", "_conv_depthwise2d", "conv_depthwise3d"
 )
-def _convolution(call: Call) -> Tensor:
-    return torch.convolution(
+def _convolution(call: Call) -> Any:
+    return _aten.convolution(
         *(call[name] for name in ("self", "weight", "bias", "stride", "padding", "dilation")),
         transposed=call["output_padding"] is not None,
         output_padding=call["output_padding"] or [0],
@@ -84,7 +86,7 @@ def _convolution(call: Call) -> Tensor:
 
 
 @_kernel("cudnn_convolution_relu", "cudnn_convolution_add_relu")
-def _convolution_relu(call: Call) -> Tensor:
+def _convolution_relu(call: Call) -> Any:
     result = _convolution(call)
     if call["z"] is not None:
         result.add_(call["z"], alpha=1 if call["alpha"] is None else call["alpha"])
