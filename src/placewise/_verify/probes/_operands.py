@@ -14,7 +14,8 @@ def cpu(*sizes: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def gpu(*sizes: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.ones(sizes, dtype=dtype, device="cuda:0")
+    """On the machine's first GPU, whatever its type: a Mac answers some of these topics too."""
+    return torch.ones(sizes, dtype=dtype, device=0)
 
 
 def gpu1(*sizes: int, dtype: torch.dtype = torch.float32) -> Tensor:

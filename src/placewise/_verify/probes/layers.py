@@ -17,7 +17,7 @@ def _batch_norm(values: Tensor, mean: Tensor) -> Tensor:
 
 def _with_cpu_hidden_state(layer: type[nn.RNN]) -> object:
     hidden = (cpu(1, 1, 2), cpu(1, 1, 2)) if issubclass(layer, nn.LSTM) else cpu(1, 1, 2)
-    return layer(2, 2).cuda()(gpu(3, 1, 2), hidden)
+    return layer(2, 2).to(0)(gpu(3, 1, 2), hidden)
 
 
 def _ctc_loss(targets: Tensor, lengths: Tensor) -> Tensor:
@@ -52,9 +52,9 @@ PROBES: Probes = {
     "embedding_cpu_indices": lambda: F.embedding(cpu(2).long(), gpu(2, 2)),
     "embedding_bag": lambda: F.embedding_bag(gpu(2, 2).long(), gpu(2, 2)),
     "embedding_bag_cpu_indices": lambda: F.embedding_bag(cpu(2, 2).long(), gpu(2, 2)),
-    **each(_RECURRENT, "on_gpu", lambda layer: layer(2, 2).cuda()(gpu(3, 1, 2))[0]),
+    **each(_RECURRENT, "on_gpu", lambda layer: layer(2, 2).to(0)(gpu(3, 1, 2))[0]),
     **each(_RECURRENT, "cpu_parameters", lambda layer: layer(2, 2)(gpu(3, 1, 2))),
-    **each(_RECURRENT, "cpu_input", lambda layer: layer(2, 2).cuda()(cpu(3, 1, 2))),
+    **each(_RECURRENT, "cpu_input", lambda layer: layer(2, 2).to(0)(cpu(3, 1, 2))),
     **each(_RECURRENT, "cpu_hidden_state", _with_cpu_hidden_state),
     "pack_cpu_lengths": lambda: pack_padded_sequence(gpu(2, 1, 2), cpu(1).long())[:2],
     "pack_gpu_lengths": lambda: pack_padded_sequence(gpu(2, 1, 2), gpu(1).long()),
