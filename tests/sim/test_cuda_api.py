@@ -21,12 +21,13 @@ ARGUMENTS = {
     "new_state": lambda: torch.cuda.get_rng_state(),
     "new_states": lambda: torch.cuda.get_rng_state_all(),
     "fraction": lambda: 0.5,
+    "callables": lambda: torch.sin,
+    "sample_args": lambda: (torch.ones(1, device="cuda"),),
     "obj": lambda: torch.ones(1).cuda(),
 }
 
 # Every other public name must work. Older releases lack some of these.
 NOT_SIMULATED = """
-    CUDAGraph graph graph_pool_handle make_graphed_callables Graph
     export_dot export_graph_data GreenContext current_blas_handle current_solver_handle
     CUDAPluggableAllocator caching_allocator_alloc caching_allocator_delete change_current_allocator
     MemPool use_mem_pool clock_rate device_memory_used list_gpu_processes memory_usage power_draw

@@ -27,7 +27,7 @@ class Launch(NamedTuple):
     """
 
     name: str
-    index: int
+    index: int  # type: ignore[assignment]
     reads: Sequence[torch.Tensor]
     writes: Sequence[torch.Tensor]
     run: Callable[[Sequence[torch.Tensor], Sequence[torch.Tensor]], object]

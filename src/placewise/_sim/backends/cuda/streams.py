@@ -16,7 +16,8 @@ from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
 from placewise._sim.torch_api.class_proxy import class_stand_in
 
-from .capturing import captures
+from .graphs import graph
+from .races.capturing import Streams, captures
 from .races.order import Mark, Queue
 from .races.watcher import Races
 
@@ -40,7 +41,7 @@ def _queue_of(stream: Any) -> Queue:
     return stream.device_index, stream.stream_id
 
 
-def _capture_of(queue: Queue) -> Any:
+def _capture_of(queue: Queue) -> Streams | None:
     return current().part(captures).get(queue)
 
 
@@ -138,7 +139,7 @@ class Event(_AnyEvent):  # type: ignore[misc]
         self._index = HOST
         self._time = 0.0
         self._mark: Mark = {}
-        self._capture: Any = None  # the one in which it was recorded
+        self._capture: Streams | None = None  # the one in which it was recorded
 
     @property
     def device(self) -> torch.device | None:
@@ -163,6 +164,13 @@ class Event(_AnyEvent):  # type: ignore[misc]
     def wait(self, stream: Any = None) -> None:
         queue = _queue_of(_current_stream(None) if stream is None else stream)
         if self._capture is None:
+            if (
+                (capture := _capture_of(queue))
+                and self._time > capture.began
+                and not self._external
+            ):
+                text = "dependency created on uncaptured work in another stream"
+                capture.forbid("a wait for a stream that is not in the capture", text)
             _races().order.wait(queue, self._mark)
         elif not self._capture.is_open:
             _races().order.wait(queue, self._finished("Event.wait"))
@@ -291,3 +299,4 @@ def install(patches: TorchPatches) -> None:
     for name, function in functions.items():
         patches.provide(C, name, function)
     patches.provide(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", _is_capturing)
+    graph.install(patches)

@@ -13,11 +13,7 @@ from placewise._sim.torch_api.class_proxy import class_stand_in
 
 # By what they need. A name that this torch lacks is passed over.
 _PUBLIC = {
-    "CUDA graphs": """
-        cuda.CUDAGraph cuda.graph cuda.graph_pool_handle cuda.make_graphed_callables
-        cuda.export_dot cuda.export_graph_data cuda.graphs.CUDAGraph cuda.graphs.graph
-        cuda.graphs.graph_pool_handle cuda.graphs.make_graphed_callables accelerator.Graph
-    """,
+    "the nodes of a CUDA graph": "cuda.export_dot cuda.export_graph_data",
     "NVML": """
         cuda.utilization cuda.memory_usage cuda.device_memory_used cuda.temperature
         cuda.power_draw cuda.clock_rate cuda.list_gpu_processes cuda.memory.list_gpu_processes

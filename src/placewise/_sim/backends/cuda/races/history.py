@@ -2,13 +2,17 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from placewise._sim.core.frames import Site
+import torch
+
+from placewise._sim.core.frames import Site, user_site
+from placewise._sim.core.placement import home_of
 
 from .order import Order, Queue
-from .regions import Region, covers, overlap
+from .regions import Region, covers, overlap, region_of
+from .uses import Use, is_dense
 
 _MOST_REGIONS = 512  # of one storage on one stream. Forgetting older ones can only hide a race.
 _MOST_FREED = 256
@@ -29,6 +33,17 @@ class Race(NamedTuple):
     earlier: Access
     later: Access
     freed: bool = False  # `earlier` used a tensor whose memory may now be `later`'s.
+
+
+def accesses(
+    name: str, queue: Queue | None, order: Order, uses: Iterable[Use]
+) -> Iterator[tuple[Any, Access]]:
+    """Put one piece of work on a stream, and give each storage that it uses, and how."""
+    ticket, site = order.enqueue(queue) if queue else 0, user_site()
+    for tensor, writes, partly in uses:
+        storage = home_of(tensor)
+        if isinstance(storage, torch.UntypedStorage) and is_dense(tensor) and tensor.numel():
+            yield storage, Access(queue, ticket, region_of(tensor), writes, partly, name, site)
 
 
 class _Memory:
@@ -102,12 +117,12 @@ class History:
         if access.writes:
             memory.inherited = []
         if (queue := access.queue) is not None:
-            accesses = memory.accesses.setdefault(queue, {})
+            past = memory.accesses.setdefault(queue, {})
             key = access.region, access.writes, access.partly
-            accesses.pop(key, None)
-            accesses[key] = access
-            if len(accesses) > _MOST_REGIONS:
-                del accesses[next(iter(accesses))]
+            past.pop(key, None)
+            past[key] = access
+            if len(past) > _MOST_REGIONS:
+                del past[next(iter(past))]
             if memory.owner not in (None, queue):
                 if not memory.guests:
                     death = weakref.ref(storage, self._dead.append)
@@ -120,8 +135,8 @@ class History:
         for guest in memory.inherited if access.writes else ():
             if guest.queue and not is_before(guest.queue, guest.ticket, access.queue):
                 yield Race(guest, access, freed=True)
-        for queue, accesses in memory.accesses.items():
-            for earlier in reversed(accesses.values()):
+        for queue, past in memory.accesses.items():
+            for earlier in reversed(past.values()):
                 if is_before(queue, earlier.ticket, access.queue):
                     break
                 if (earlier.writes or access.writes) and _surely_overlap(earlier, access):

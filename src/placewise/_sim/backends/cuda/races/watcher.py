@@ -14,7 +14,6 @@ import torch
 
 from placewise._sim.analysis.transfers import Traffic
 from placewise._sim.aten.syncs import copies_of
-from placewise._sim.backends.cuda.capturing import captures
 from placewise._sim.core.call import Call
 from placewise._sim.core.events import Copy, Launch, Watcher
 from placewise._sim.core.frames import Site, user_site, user_stacklevel, where
@@ -24,10 +23,10 @@ from placewise._sim.core.refusal import refuse
 from placewise._sim.torch_api.transfers import is_pinned
 
 from .backward import BackwardStreams
-from .history import Access, History, Race
+from .capturing import Streams, captures
+from .history import Access, History, Race, accesses
 from .in_flight import InFlight
 from .order import Mark, Order, Queue, is_nccl
-from .regions import region_of
 from .uses import Use, is_asynchronous, is_dense, may_sync, new_tensors, touches_values, uses_of
 from .wording import refusal_for
 
@@ -231,30 +230,40 @@ class Races(Watcher):
 
     def run(self, name: str, queue: Queue | None, uses: list[Use], in_flight: bool = False) -> None:
         """One piece of work on a stream or on the host. `in_flight`: it is a reason to watch."""
-        found, site = None, user_site()
+        if not self._watching:
+            return
+        found = None
         with self._lock:
-            ticket = self.order.enqueue(queue) if queue else 0
-            for tensor, writes, partly in uses if self._watching else ():
-                storage = home_of(tensor)
-                if not (isinstance(storage, torch.UntypedStorage) and is_dense(tensor)):
-                    continue
-                access = Access(queue, ticket, region_of(tensor), writes, partly, name, site)
+            for storage, access in accesses(name, queue, self.order, uses):
                 on_host = _is_on_host(storage)
-                home = None if on_host or not queue else (_index_of(storage, queue), 0)
-                if tensor.numel():
-                    found = self._history.use(storage, home, access) or found
+                pooled = hasattr(storage, "_placewise_pooled")  # Only its graph uses it again.
+                home = None if on_host or pooled or not queue else (_index_of(storage, queue), 0)
+                found = self._history.use(storage, home, access) or found
                 if (
                     queue
                     and home
                     and (self.backward.is_engines(queue) or not self._as_owner(queue))
                 ):
                     self._history.record(storage, home, queue)
-                if on_host and writes:
+                if on_host and access.writes:
                     self._in_flight.written(storage)
                 if in_flight and (on_host or is_nccl(queue)):
-                    self._in_flight.add(storage, access, is_upload=on_host and not writes)
+                    self._in_flight.add(storage, access, is_upload=on_host and not access.writes)
         if found:
             self._report(found)
+
+    # Graphs
+
+    def run_captured(self, name: str, queue: Queue, uses: list[Use], capture: Streams) -> None:
+        """The branches of a graph may race with each other."""
+        for storage, access in accesses(name, queue, capture.order, uses):
+            if self._machine.options.races and (race := capture.history.use(storage, None, access)):
+                self._report(race)
+
+    def replaying(self, index: int, uses: list[Use]) -> None:
+        if copies := any(_is_on_host(home_of(use.tensor)) for use in uses):
+            self._start()
+        self.run("the replay", self.current(index), uses, in_flight=copies)
 
     def _report(self, race: Race) -> None:
         refusal = refusal_for(race, self._name_of)
