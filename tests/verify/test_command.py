@@ -24,7 +24,7 @@ ANSWERS = {
 def hardware(monkeypatch):
     """A stand-in for a GPU, and for a simulator that agrees with it."""
     monkeypatch.setattr(survey, "find_hardware", lambda: MACHINE)
-    monkeypatch.setattr(survey, "ask_hardware", lambda patterns: ANSWERS)
+    monkeypatch.setattr(survey, "ask_hardware", lambda patterns, machine: ANSWERS)
     monkeypatch.setattr(survey, "ask_simulator", lambda patterns, like: ANSWERS)
 
 
@@ -93,6 +93,13 @@ def test_bad_arguments_are_refused_before_any_probe(capsys, arguments, complaint
 def test_the_simulated_model_is_the_nearest(capability, simulated):
     machine = Machine("2.13.0", "13.0", 1, "Imaginary GPU", capability)
     assert survey.MODELS[survey.nearest_model(machine)].capability == simulated
+
+
+def test_a_record_without_a_device_is_of_cuda(tmp_path):
+    machine = {"torch": "2.13.0", "cuda": "13.0", "gpus": 1, "name": "Imaginary GPU"}
+    data = {"version": 1, "machine": {**machine, "capability": [8, 6]}, "answers": ANSWERS}
+    (tmp_path / "gpu.json").write_text(json.dumps(data))
+    assert Record.read(tmp_path / "gpu.json") == Record(MACHINE, ANSWERS)
 
 
 BREAKING_A_PROBE = """

@@ -6,8 +6,8 @@ import pytest
 
 from placewise._verify import survey
 from placewise._verify.answers import probes_of
-from placewise._verify.probes import topics
 from placewise._verify.record import Record
+from placewise._verify.topics import modules
 
 RECORDS = sorted((Path(__file__).parent / "records").glob("*.json"))
 
@@ -15,7 +15,8 @@ RECORDS = sorted((Path(__file__).parent / "records").glob("*.json"))
 @pytest.mark.parametrize("path", RECORDS, ids=[path.stem for path in RECORDS])
 def test_simulator_agrees_with_hardware(path):
     record = Record.read(path)
-    known = {name for topic in topics() for name in probes_of(topic)}
+    device = record.machine.device
+    known = {name for topic in modules(device) for name in probes_of(topic, device)}
     simulated = survey.ask_simulator([*known & record.answers.keys()], record.machine)
     assert record.comparable(simulated)
     assert record.differences(simulated) == []

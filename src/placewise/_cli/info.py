@@ -46,12 +46,16 @@ def _devices() -> Iterator[str]:
 
 
 def _facts(device: "torch.device") -> Iterator[str]:
+    import torch
+
     from placewise._devices.accelerator import backend
     from placewise._devices.precision import PRECISION_NAMES, choose_precision
     from placewise._devices.resolve import memory
 
     if device.type == "cpu":
         yield platform.machine()
+    elif device.type == "mps":
+        yield torch.backends.mps.get_name()
     elif hasattr(backend(device.type), "get_device_name"):
         yield backend(device.type).get_device_name(device.index)
     try:

@@ -7,15 +7,16 @@ import sys
 import textwrap
 from pathlib import Path
 
+from placewise._sim.options import DEVICE_TYPES
 from placewise._verify import survey
-from placewise._verify.probes import topics
-from placewise._verify.record import Record, RecordError
+from placewise._verify.record import Machine, Record, RecordError
+from placewise._verify.topics import modules
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "verify",
-        help="hold the simulator against a real GPU",
+        help="check the simulator against a real GPU, NVIDIA's or Apple's",
         description="Run small probes on this machine's GPU and on the simulator, and print the "
         "differences. The exit status is 1 if there are any, and 2 if nothing could be compared.",
     )
@@ -29,26 +30,38 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    topics = sorted({topic for device in DEVICE_TYPES for topic in modules(device)})
     for name in arguments.probes:
-        if name.partition(".")[0] not in topics():
-            parser.error(f"{name!r} starts with no topic; choose from {', '.join(topics())}")
+        if name.partition(".")[0] not in topics:
+            parser.error(f"{name!r} starts with no topic; choose from {', '.join(topics)}")
     if (path := arguments.record) and (path.is_dir() or not os.access(path.parent, os.W_OK)):
         parser.error(f"cannot write {path}; name a file in a folder that you may write to")
-    patterns = [name if "." in name else f"{name}.*" for name in arguments.probes or topics()]
     try:
         if arguments.replay:
             record = Record.read(arguments.replay)
+            patterns = _patterns(arguments.probes, record.machine)
             print(f"Replaying {record.machine}", flush=True)
         else:
             machine = survey.find_hardware()
+            patterns = _patterns(arguments.probes, machine)
             print(f"Probing {machine}", flush=True)
-            record = Record(machine, survey.ask_hardware(patterns))
+            record = Record(machine, survey.ask_hardware(patterns, machine))
             if path:
                 record.write(path)
         return _compare(record, survey.ask_simulator(patterns, record.machine))
     except (OSError, RecordError, survey.SurveyError) as error:
         print(f"placewise verify: {error}", file=sys.stderr)
         return 2
+
+
+def _patterns(names: list[str], machine: Machine) -> list[str]:
+    topics = list(modules(machine.device))
+    for name in names:
+        if name.partition(".")[0] not in topics:
+            raise survey.SurveyError(
+                f"{name!r} has no meaning on {machine.device}; choose from {', '.join(topics)}"
+            )
+    return [name if "." in name else f"{name}.*" for name in names or topics]
 
 
 def _compare(record: Record, simulated: dict[str, str]) -> int:

@@ -1,1 +1,1 @@
-"""Holding the simulator against a real GPU. Only `probes`, `answers` and `worker` import torch."""
+"""Checking the simulator on a real GPU. Only the probes, `answers` and `worker` import torch."""

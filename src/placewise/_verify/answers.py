@@ -7,18 +7,18 @@ from importlib import import_module
 
 import torch
 
-from . import probes
 from .normalize import normalised
 from .probes import Inapplicable, Probes
+from .topics import modules
 
 
-def probes_of(topic: str) -> Probes:
-    table: Probes = import_module(f"{probes.__name__}.{topic}").PROBES
+def probes_of(topic: str, device: str = "cuda") -> Probes:
+    table: Probes = import_module(modules(device)[topic]).PROBES
     return {f"{topic}.{name}": probe for name, probe in table.items()}
 
 
-def needs_recording(topic: str) -> bool:
-    return getattr(import_module(f"{probes.__name__}.{topic}"), "RECORD", False)
+def needs_recording(topic: str, device: str = "cuda") -> bool:
+    return getattr(import_module(modules(device)[topic]), "RECORD", False)
 
 
 def answer(probe: Callable[[], object]) -> str:
@@ -26,7 +26,7 @@ def answer(probe: Callable[[], object]) -> str:
     try:
         with _leaving_no_trace():
             result = probe()
-            torch.cuda.synchronize()  # A kernel's failure shows only at the next wait.
+            torch.accelerator.synchronize()  # A kernel's failure shows only at the next wait.
             return f"returns {_described(result)}"
     except Inapplicable as lack:
         return f"skipped: {lack}"

@@ -5,6 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from placewise._sim.options import device_type
+from placewise._sim.report.output import write_atomically
+
 VERSION = 1
 
 
@@ -14,21 +17,28 @@ class RecordError(Exception):
 
 @dataclass(frozen=True)
 class Machine:
+    """A Mac has neither `cuda` nor `capability`."""
+
     torch: str
-    cuda: str
+    cuda: str | None
     gpus: int
     name: str
-    capability: tuple[int, int]
+    capability: tuple[int, int] | None
+    device: str = "cuda"
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Machine":
-        major, minor = map(int, data["capability"])
         if (gpus := int(data["gpus"])) < 1:
             raise ValueError("it has no GPU")
-        return cls(str(data["torch"]), str(data["cuda"]), gpus, str(data["name"]), (major, minor))
+        torch, name = str(data["torch"]), str(data["name"])
+        if device_type(data.get("device", "cuda")) == "mps":
+            return cls(torch, None, gpus, name, None, "mps")
+        major, minor = map(int, data["capability"])
+        return cls(torch, str(data["cuda"]), gpus, name, (major, minor))
 
     def __str__(self) -> str:
-        return f"{self.gpus} x {self.name}, torch {self.torch}, CUDA {self.cuda}"
+        platform = "MPS" if self.device == "mps" else f"CUDA {self.cuda}"
+        return f"{self.gpus} x {self.name}, torch {self.torch}, {platform}"
 
 
 class Difference(NamedTuple):
@@ -59,13 +69,8 @@ class Record:
             raise RecordError(f"{path} is not a record of `placewise verify`: {error!r}") from None
 
     def write(self, path: Path) -> None:
-        draft = path.with_name(f".{path.name}.draft")
-        try:
-            text = json.dumps({"version": VERSION, **asdict(self)}, indent=1)
-            draft.write_text(f"{text}\n", encoding="utf-8")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+        text = json.dumps({"version": VERSION, **asdict(self)}, indent=1)
+        write_atomically(path, f"{text}\n")
 
     def comparable(self, simulated: dict[str, str]) -> list[str]:
         """The probes that both sides have answered."""

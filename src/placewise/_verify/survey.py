@@ -12,8 +12,8 @@ from typing import Any
 from placewise._sim.children.environment import unsimulated_environment
 from placewise._sim.options import MODELS
 
-from .probes import topics
 from .record import Machine
+from .topics import modules
 
 CRASHED = "ends the process"
 # The rules are those of torch's defaults.
@@ -22,9 +22,20 @@ _SETTINGS = (
     "CUDA_LAUNCH_BLOCKING",
     "PYTORCH_ALLOC_CONF",
     "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_ENABLE_MPS_FALLBACK",
+    "PYTORCH_MPS_HIGH_WATERMARK_RATIO",
+    "PYTORCH_MPS_LOW_WATERMARK_RATIO",
+    "PYTORCH_MPS_PREFER_METAL",
     "PYTORCH_NO_CUDA_MEMORY_CACHING",
     "TORCH_SHOW_CPP_STACKTRACES",
 )
+
+# By the type of GPU that torch is built for.
+_NO_GPU = {
+    "cuda": "finds no NVIDIA GPU",
+    "mps": "finds no Apple GPU",
+    None: "is built for neither CUDA nor MPS",
+}
 
 
 class SurveyError(Exception):
@@ -37,35 +48,36 @@ def find_hardware() -> Machine:
         raise SurveyError(f"torch could not look for a GPU:\n{complaint}")
     found = lines[0]
     if not found["gpus"]:
-        cause = "finds no NVIDIA GPU" if found["cuda"] else "is built without CUDA"
+        cause = _NO_GPU[found["device"]]
         raise SurveyError(f"no GPU to check against: torch {found['torch']} {cause}")
     return Machine.from_json(found)
 
 
-def ask_hardware(patterns: Sequence[str]) -> dict[str, str]:
-    return _ask(patterns, None)
+def ask_hardware(patterns: Sequence[str], machine: Machine) -> dict[str, str]:
+    return _ask(patterns, machine.device, None)
 
 
 def ask_simulator(patterns: Sequence[str], like: Machine) -> dict[str, str]:
-    return _ask(patterns, {"gpus": min(like.gpus, 2), "model": nearest_model(like)})
+    options = {"gpus": min(like.gpus, 2), "model": nearest_model(like)} if like.capability else {}
+    return _ask(patterns, like.device, options)
 
 
 def nearest_model(machine: Machine) -> str:
     """The newest model that can do no more than the machine's GPU, or else the oldest."""
     by_age = sorted(MODELS, key=lambda key: MODELS[key].capability)
-    older = [key for key in by_age if MODELS[key].capability <= machine.capability]
+    older = [key for key in by_age if MODELS[key].capability <= (machine.capability or ())]
     return older[-1] if older else by_age[0]
 
 
-def _ask(patterns: Sequence[str], simulated: dict[str, Any] | None) -> dict[str, str]:
+def _ask(patterns: Sequence[str], device: str, simulated: dict[str, Any] | None) -> dict[str, str]:
     """Each topic starts in a new process, as does whatever follows a probe that breaks one."""
     answers: dict[str, str] = {}
-    for topic in topics():
+    for topic in modules(device):
         if not any(fnmatchcase(topic, pattern.partition(".")[0]) for pattern in patterns):
             continue
         while True:
             job = {"topic": topic, "patterns": patterns, "done": [*answers], "simulated": simulated}
-            lines, complaint = _work(job, real=simulated is None)
+            lines, complaint = _work({**job, "device": device}, real=simulated is None)
             answers |= {name: answer or CRASHED for name, answer in lines}
             if complaint is None:
                 break

@@ -7,6 +7,7 @@ It appends lines of JSON to the file, which outlive a crash: `[name, null]` befo
 import contextlib
 import faulthandler
 import json
+import platform
 import sys
 from fnmatch import fnmatchcase
 from typing import Any, TextIO
@@ -19,6 +20,10 @@ _SECONDS_PER_PROBE = 120
 
 
 def _describe_machine() -> dict[str, Any]:
+    if torch.backends.mps.is_built():
+        gpus = int(torch.backends.mps.is_available())
+        name = f"{torch.backends.mps.get_name()}, macOS {platform.mac_ver()[0]}" if gpus else None
+        return {"torch": str(torch.__version__), "gpus": gpus, "name": name, "device": "mps"}
     gpus = torch.cuda.device_count() if torch.version.cuda and torch.cuda.is_available() else 0
     return {
         "torch": str(torch.__version__),
@@ -26,27 +31,29 @@ def _describe_machine() -> dict[str, Any]:
         "gpus": gpus,
         "name": torch.cuda.get_device_name(0) if gpus else None,
         "capability": torch.cuda.get_device_capability(0) if gpus else None,
+        "device": "cuda" if torch.version.cuda else None,
     }
 
 
-def _gpus(simulated: dict[str, Any] | None, topic: str) -> contextlib.AbstractContextManager[Any]:
-    if simulated is None:
+def _gpus(job: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+    if job["simulated"] is None:
         return contextlib.nullcontext()
     from placewise._sim.simulation import simulate
 
-    return simulate(**simulated, record=needs_recording(topic))
+    record = needs_recording(job["topic"], job["device"])
+    return simulate(**job["simulated"], device=job["device"], record=record)
 
 
 def _ask(job: dict[str, Any], file: TextIO) -> None:
-    for name, probe in probes_of(job["topic"]).items():
+    for name, probe in probes_of(job["topic"], job["device"]).items():
         if name in job["done"] or not any(fnmatchcase(name, each) for each in job["patterns"]):
             continue
         print(json.dumps([name, None]), file=file, flush=True)
         faulthandler.dump_traceback_later(_SECONDS_PER_PROBE, exit=True)
-        with _gpus(job["simulated"], job["topic"]):
+        with _gpus(job):
             print(json.dumps([name, answer(probe)]), file=file, flush=True)
             # After a device-side assert this raises, and a new process takes the other probes.
-            torch.cuda.synchronize()
+            torch.accelerator.synchronize()
     faulthandler.cancel_dump_traceback_later()
 
 
