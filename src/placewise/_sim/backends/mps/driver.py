@@ -1,5 +1,6 @@
 """The driver under `torch.mps` and `torch.backends.mps`, on a machine that has no CUDA."""
 
+import platform
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -58,6 +59,7 @@ def install(patches: TorchPatches) -> None:
     for way in ("filename", "fd"):
         patches.wrap(torch.UntypedStorage, f"_share_{way}_cpu_", _share)
     patches.wrap(torch.UntypedStorage, "is_shared", lambda real, it: _on_host(it) and real(it))
+    patches.provide(platform, "processor", lambda: "arm")  # Lightning takes MPS only on Arm.
     patches.wrap(C._nested, "nested_tensor", _nested_tensor)
     _hide_cuda(patches)
 

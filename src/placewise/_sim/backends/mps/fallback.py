@@ -27,6 +27,8 @@ _PICKED_FOR_CPU = (
     *("_native_multi_head_attention", "_transformer_encoder_layer_fwd", "narrow_copy"),
     *("_nnpack", "_functional_assert", "_make_dep_token"),
 )
+# What a composite picks because a dispatch mode is on, and what it picks otherwise.
+_PICKED_FOR_MODES = {f"{name}.Tensor": name for name in ("_ctc_loss", "_ctc_loss_backward")}
 _CPU_NAMESPACES = frozenset({"quantized", "_quantized", "mkldnn", "mkl", "onednn"})
 _KEYS = {
     torch.sparse_coo: "SparseMPS",
@@ -87,7 +89,8 @@ def _missing(call: Call, tensors: list[torch.Tensor]) -> tuple[str, str] | None:
     if signature.extension:
         lacks = _is_written_for_other_devices(signature)
         return (f"{signature.namespace}::{signature.overload}", "MPS") if lacks else None
-    row = rows().get(signature.overload) if signature.namespace == "aten" else None
+    overload = _PICKED_FOR_MODES.get(signature.overload, signature.overload)
+    row = rows().get(overload) if signature.namespace == "aten" else None
     if row is None or row.composite or signature.name.startswith(_PICKED_FOR_CPU):
         return None
     if any(tensor.is_nested or tensor.is_meta for tensor in tensors):
