@@ -44,7 +44,10 @@ def test_the_json_form_is_still_that_of_the_sample(tmp_path, monkeypatch, enviro
     assert error["stack"][-1:] == expected["stack"]  # The rest is pytest's.
     assert error["explanation"]  # Its words are free to change.
     error.update(stack=expected["stack"], explanation=expected["explanation"])
-    assert report == {**SAMPLE, "errors": [expected], "device": "cuda"}
+    for gpu in report["memory"]:
+        assert sum(gpu.pop("by_use").values()) == gpu["peak_allocated"]
+    added = {"device": "cuda", "values": True, "unknown_reads": []}
+    assert report == {**SAMPLE, "errors": [expected], **added}
     assert Report.from_json(SAMPLE).to_json() == {**SAMPLE, "device": "cuda"}
 
 

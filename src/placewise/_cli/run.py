@@ -40,6 +40,14 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
         "--no-races", action="store_true", help="do not look for races between streams"
     )
     parser.add_argument(
+        "--no-values",
+        action="store_true",
+        help="keep no values in large tensors, to learn whether a job of any size fits",
+    )
+    parser.add_argument(
+        "--ranks", type=int, metavar="N", help="play rank 0 of N, alone (implies --no-values)"
+    )
+    parser.add_argument(
         "--report",
         action="append",
         default=[],
@@ -62,6 +70,8 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             keep_going=arguments.keep_going,
             record=bool(files),
             races=not arguments.no_races,
+            values=not arguments.no_values,
+            ranks=arguments.ranks,
         )
     except ValueError as error:
         parser.error(str(error))

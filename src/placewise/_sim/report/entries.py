@@ -1,14 +1,15 @@
 """A report and, under one name for the rest of placewise, the kinds of row that it holds."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from . import terminal
 from .rows import COLLECTED as COLLECTED
 from .rows import RAISED as RAISED
 from .rows import STALE_READ as STALE_READ
-from .rows import Allocation, Error, Memory, Transfer, Wait
+from .rows import Allocation, Error, Memory, Transfer, UnknownRead, Wait
 from .rows import Entry as Entry
+from .rows import Use as Use
 
 VERSION = 1
 
@@ -26,6 +27,8 @@ class Report:
     peak_memory: list[int]
     memory: list[Memory]
     device: str = "cuda"
+    values: bool = True
+    unknown_reads: list[UnknownRead] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -50,6 +53,8 @@ class Report:
                 for gpu in data["memory"]
             ],
             data.get("device", "cuda"),
+            data.get("values", True),
+            [UnknownRead(**entry) for entry in data.get("unknown_reads", [])],
         )
 
     def __str__(self) -> str:
@@ -61,4 +66,6 @@ def lines_of(report: Report) -> list[str]:
     lines = terminal.error_lines(report.errors)
     if report.recorded:
         lines += terminal.rankings(report.waits, report.transfers, report.memory, report.device)
+    if not report.values:
+        lines += terminal.sizing(report.unknown_reads)
     return lines

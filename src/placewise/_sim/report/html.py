@@ -10,6 +10,7 @@ from .entries import STALE_READ, Entry, Error, Memory, Report
 from .wording import counted, size
 
 _OPEN_ROWS = 8
+_NO_VALUES = "Large tensors held no values"
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 # An entry, the amount that its bar shows, its figure and its remark.
@@ -26,12 +27,13 @@ def page_of(report: Report) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">',
         f"<title>placewise report</title><style>\n{style}</style></head><body>",
         f"<h1>placewise report</h1><p class=aside>{_text(machine)}{processes}. "
-        "Everything was computed on the CPU.</p>",
+        f"{'Everything was computed on the CPU' if report.values else _NO_VALUES}.</p>",
         *_totals(report),
         *_errors(report.errors),
         *_waits(report),
         *_transfers(report),
         *_memory(report.memory, report.device),
+        *_unknown_reads(report),
         "</body></html>\n",
     ]
     return "\n".join(parts)
@@ -100,8 +102,28 @@ def _memory(gpus: list[Memory], device: str) -> Iterator[str]:
             f"{chart_of(memory)}<p class=legend><i class=allocated></i>allocated"
             "<i class=reserved></i>reserved</p>"
         )
+        yield from _uses(memory)
         rows = [(e, e.bytes, size(e.bytes), f"{e.count:,}") for e in memory.at_peak]
         yield from _ranking(("At the peak", "Tensors"), rows)
+
+
+def _uses(memory: Memory) -> Iterator[str]:
+    if memory.by_use and memory.peak_allocated:
+        yield "<table><tr><th>At the peak</th><th>Share</th><th colspan=2>Use</th></tr>"
+        for use, amount in memory.by_use.items():
+            share = amount / memory.peak_allocated
+            yield (
+                f'<tr><td class=bar style="--share:{share:.1%}">{size(amount)}</td>'
+                f"<td>{share:.0%}</td><td colspan=2>{_text(use)}</td></tr>"
+            )
+        yield "</table>"
+
+
+def _unknown_reads(report: Report) -> Iterator[str]:
+    if not report.values:
+        yield "<h2 id=unknown>Lines that needed values</h2>"
+        rows = [(e, e.count, f"{e.count:,}", ", ".join(e.reasons)) for e in report.unknown_reads]
+        yield from _ranking(("Times", "What happened"), rows)
 
 
 def _ranking(titles: tuple[str, str], rows: Sequence[_Row]) -> Iterator[str]:

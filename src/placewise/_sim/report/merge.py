@@ -3,10 +3,12 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from .entries import Error, Report, Transfer, Wait
 
 _Identity = tuple[tuple[str, str, int, str], int]
+_Counted = TypeVar("_Counted", bound=Wait)
 
 
 def merged(reports: Sequence[Report]) -> Report:
@@ -26,6 +28,8 @@ def merged(reports: Sequence[Report]) -> Report:
         peaks,
         sorted(memory, key=lambda gpu: (gpu.gpu, gpu.rank or 0)),
         reports[0].device,
+        all(report.values for report in reports),
+        ranked_waits(entry for report in reports for entry in report.unknown_reads),
     )
 
 
@@ -72,9 +76,9 @@ def ranked_transfers(transfers: Iterable[Transfer]) -> list[Transfer]:
     return sorted(lines.values(), key=lambda entry: (-entry.bytes, entry.file, entry.line))
 
 
-def ranked_waits(waits: Iterable[Wait]) -> list[Wait]:
-    """One entry a line, the most waits first."""
-    lines: dict[tuple[str, int], Wait] = {}
+def ranked_waits(waits: Iterable[_Counted]) -> list[_Counted]:
+    """One entry a line, the most frequent first."""
+    lines: dict[tuple[str, int], _Counted] = {}
     for entry in waits:
         if other := lines.get((entry.file, entry.line)):
             reasons = sorted({*other.reasons, *entry.reasons})

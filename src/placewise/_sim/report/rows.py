@@ -1,5 +1,6 @@
 """The rows of a report: plain values, which docs/report-format.md describes field by field."""
 
+import enum
 from dataclasses import dataclass, field
 
 # The kinds of error.
@@ -44,6 +45,19 @@ class Wait(Entry):
 
 
 @dataclass(frozen=True)
+class UnknownRead(Wait):
+    """A line that needed values, in a run without them."""
+
+
+class Use(enum.StrEnum):
+    PARAMETERS = "parameters"
+    GRADIENTS = "gradients"
+    OPTIMIZER_STATE = "optimizer state"
+    ACTIVATIONS = "activations"
+    OTHER = "other"
+
+
+@dataclass(frozen=True)
 class Allocation(Entry):
     """The `count` tensors from one line that were alive together."""
 
@@ -64,3 +78,4 @@ class Memory:
     stride: int
     allocated: list[int]
     reserved: list[int]
+    by_use: dict[str, int] = field(default_factory=dict)  # `peak_allocated`, by each `Use`

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from . import wording
-from .rows import Entry, Error, Memory, Transfer, Wait
+from .rows import Entry, Error, Memory, Transfer, UnknownRead, Wait
 from .wording import counted, inert, size
 
 _MOST_ROWS = 5
@@ -14,6 +14,13 @@ def rankings(
     waits: list[Wait], transfers: list[Transfer], memory: list[Memory], device: str
 ) -> list[str]:
     return [*_waits(waits), *_transfers(transfers), *_memory(memory, device)]
+
+
+def sizing(reads: list[UnknownRead]) -> Iterator[str]:
+    """For a run without values. Every line is listed, since each may have changed its course."""
+    yield f"placewise: {wording.ESTIMATE}"
+    yield f"placewise: large tensors had no values; {counted(len(reads), 'line')} needed some"
+    yield from table([(e, f"{e.count:,}", ", ".join(e.reasons)) for e in reads], len(reads))
 
 
 def error_lines(errors: list[Error]) -> list[str]:
@@ -45,6 +52,8 @@ def _memory(gpus: list[Memory], device: str) -> Iterator[str]:
         name = wording.gpu_name(memory, device)
         yield f"placewise: estimated peak of {name}: {wording.peak_summary(memory)}"
         if memory is fullest:  # Ranks are usually alike.
+            if memory.by_use:
+                yield f"  {', '.join(f'{use} {size(n)}' for use, n in memory.by_use.items())}"
             yield from table(
                 [(e, size(e.bytes), counted(e.count, "tensor")) for e in memory.at_peak]
             )

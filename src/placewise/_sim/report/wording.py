@@ -6,8 +6,8 @@ from collections import Counter
 from .rows import RAISED, STALE_READ, Entry, Error, Memory
 
 ESTIMATE = (
-    "Memory is an estimate: the driver's own memory and kernels' workspaces are not counted, and "
-    "a GPU's kernels may save other tensors than the CPU's."
+    "Memory is an estimate. It leaves out the driver's own (the CUDA context), kernels' "
+    "workspaces and NCCL's buffers, and a GPU's kernels may save other tensors than the CPU's."
 )
 
 
@@ -74,4 +74,6 @@ def peak_summary(memory: Memory) -> str:
     )
     if memory.out_of_memory:
         text += f"; out of memory {counted(memory.out_of_memory, 'time')}"
+    else:
+        text += f"; {size(memory.capacity - memory.peak_reserved)} left"
     return text

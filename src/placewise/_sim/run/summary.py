@@ -13,7 +13,10 @@ from placewise._sim.report.wording import counted, inert
 
 def first_line(options: Options) -> str:
     gpus = counted(options.gpus, f"simulated {options.model} GPU")
-    return f"placewise: {gpus}; everything is computed on the CPU"
+    if options.values:
+        return f"placewise: {gpus}; everything is computed on the CPU"
+    rank = f", as rank 0 of {options.ranks}" if options.ranks else ""
+    return f"placewise: {gpus}{rank}; large tensors hold no values"
 
 
 def closing_lines(outcome: Outcome, tests: int | None = None) -> list[str]:
