@@ -56,6 +56,12 @@ def test_training_on_two_ranks(job, check):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("check", checks_in("asynchrony.py"))
+def test_streams_graphs_and_hangs(job, check):
+    assert_passed(job, "asynchrony.py", 2, check)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("check", checks_in("training.py"))
 def test_training_on_four_ranks(job, check):
     assert_passed(job, "training.py", 4, check)

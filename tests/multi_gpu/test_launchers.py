@@ -77,6 +77,17 @@ def test_without_a_launcher_the_survivor_points_to_the_rank_at_fault(launcher):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("leaver", [0, 2])
+def test_a_rank_that_ends_early_is_found_within_seconds(launcher, leaver):
+    """Rank 0 takes the job's store with it."""
+    status, output = launcher.run(*launcher.placewise(3), "leaving.py", leaver, seconds=PROMPTLY)
+    assert status != 0
+    assert f"rank {leaver}  is gone, after all_reduce of 1 float32 at leaving.py:" in output
+    rows = re.findall(rf"rank \d  waits for rank {leaver} in all_reduce .* leaving.py:", output)
+    assert len(set(rows)) >= 1 + bool(leaver), output
+
+
+@pytest.mark.slow
 def test_the_manuals_script_trains_and_its_mistake_is_explained_as_shown(launcher, tmp_path):
     page = (Path(__file__).parents[2] / "docs/multi-gpu.md").read_text(encoding="utf-8")
     blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.MULTILINE | re.DOTALL))

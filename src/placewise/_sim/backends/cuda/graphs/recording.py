@@ -123,7 +123,10 @@ def _run_operator(
             if signature.random and call["generator"] is None:
                 with rng.drawing(index):
                     return cpu_kernels.run(call, tensors)
-            return cpu_kernels.run(call, tensors)
+            result = cpu_kernels.run(call, tensors)
+        if signature.namespace == "_c10d_functional":  # The recorded wait is for a copy of it.
+            return mapped(result, torch.Tensor, torch.ops._c10d_functional.wait_tensor)
+        return result
     except (IndexError, RuntimeError):
         if (bad := asserts.bad_values(call)) is None:
             raise

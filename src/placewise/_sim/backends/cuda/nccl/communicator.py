@@ -1,14 +1,16 @@
-"""A rank's end of a group: it starts steps, and finishes them in the order that NCCL would.
+"""A rank's end of a group: it starts steps, and finishes them.
 
 Starting a step copies its inputs and hands them to gloo. Its outputs are written when something
-waits for it, on the thread that waits.
+waits for it, on the thread that waits. `races.order` has the group as a stream of its GPU.
 """
 
+import itertools
 import os
 import re
 import socket
 import threading
 import time
+import weakref
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,23 +19,32 @@ from typing import Any
 
 import torch
 
+from placewise._sim.backends.cuda.races.order import Mark, nccl_queue
+from placewise._sim.backends.cuda.races.watcher import Races
 from placewise._sim.core.call import Operand
 from placewise._sim.core.frames import user_site, where
 from placewise._sim.core.machine import current, state
 from placewise._sim.core.refusal import refuse
 
-from . import rules
+from . import hangs, rules
 from .steps import Step, as_plain_memory
-from .transport import Exchange, Header, Role
+from .transport import Exchange, Header, Role, check_connection
 
 # Launchers report the first rank to end, and stop the others. That should be the one at fault.
 _SECONDS_FOR_THE_CULPRIT = 3.0
+_SECONDS_FOR_THE_OTHERS = 1.0  # to read the same posts, before this rank ends and takes the store
+_numbers = itertools.count()
+_communicators: "weakref.WeakSet[Communicator]" = weakref.WeakSet()
 
 
 class Communicator:
     """`names` are the ranks' numbers in the whole job, which notes use."""
 
-    def __init__(self, gloo: Any, rank: int, names: Sequence[int], timeout: timedelta) -> None:
+    def __init__(
+        self, gloo: Any, rank: int, names: Sequence[int], timeout: timedelta, name: str
+    ) -> None:
+        self.number = next(_numbers)
+        self.name = name  # the same on each rank, or empty if torch.distributed did not make it
         self.gloo = gloo
         self.rank = rank
         self.names = names
@@ -44,14 +55,26 @@ class Communicator:
         self._pending: list[Operation] = []
         self._to_self: dict[int, Operation] = {}  # by turn, until its counterpart is started
         self._starting = threading.Lock()
+        self.last_calls: dict[int, str] = {}  # by peer
+        _communicators.add(self)
 
-    def start(self, step: Step, index: int | None, operands: Sequence[Operand] = ()) -> "Operation":
-        """`index` is the GPU that the step runs on, if that is known."""
+    def channel(self, sender: int, receiver: int, role: Role) -> str:
+        return f"{self.name} {self.names[sender]} {self.names[receiver]} {role}"
+
+    def start(
+        self, step: Step, index: int | None, operands: Sequence[Operand] = (), later: bool = False
+    ) -> "Operation":
+        """`index` is the step's GPU, if known. With `later`, the program waits for it later."""
+        hangs.calling()
+        queue = nccl_queue(current().selected() if index is None else index, self.number)
         with as_plain_memory():
+            races = current().part(Races)
+            mark = races.collective_started(step.call, queue, step.uses(), later)
             for earlier in list(self._pending):
                 if earlier.is_ready() or (earlier.is_collective and step.needs(earlier.step)):
                     self.finish(earlier)
             operation = Operation(self, step, index, operands)
+            operation.index, operation.mark = queue[0], mark
             with self._starting:
                 operation.start()
                 self._pending.append(operation)
@@ -102,6 +125,9 @@ class Communicator:
 class Operation:
     """A step that has been started."""
 
+    index: int  # its GPU
+    mark: Mark  # its end, in the order of that GPU's streams
+
     def __init__(
         self, communicator: Communicator, step: Step, index: int | None, operands: Sequence[Operand]
     ) -> None:
@@ -114,6 +140,7 @@ class Operation:
         self._operands = operands
         self._payloads = step.payloads()
         self._exchanges: dict[int, Exchange] = {}
+        self._turns: dict[int, int] = {}
         self._done = False
         self._completing = threading.Lock()
         site = user_site()
@@ -132,8 +159,9 @@ class Operation:
         communicator, role = self.communicator, self.step.role
         for peer in self.peers:
             communicator.turns[peer, role] += 1
+            self._turns[peer] = communicator.turns[peer, role]
             if peer != communicator.rank:
-                given = communicator.gloo, peer, role, communicator.turns[peer, role]
+                given = communicator.gloo, peer, role, self._turns[peer]
                 self._exchanges[peer] = self._reach(peer, Exchange, *given, *self._end_for(peer))
 
     def is_ready(self) -> bool:
@@ -160,12 +188,51 @@ class Operation:
                 self._exchanges, self._payloads = {}, {}
 
     def _headers(self, timeout: timedelta) -> dict[int, Header]:
+        if not hangs.wait_until(lambda: not self._absent(), timeout.total_seconds(), self._look):
+            for peer in self._absent()[:1]:
+                milliseconds = timeout // timedelta(milliseconds=1)
+                refuse(rules.timed_out(self.step.call, self.communicator.names[peer], milliseconds))
         headers = {p: self._reach(p, it.header, timeout) for p, it in self._exchanges.items()}
+        for peer, header in headers.items():
+            self.communicator.last_calls[peer] = hangs.called(header.call, header.site)
         if self.twin is not None:
             headers[self.communicator.rank] = self.twin[0]
         elif self.communicator.rank in self.peers:
             refuse(rules.unmatched_with_self(self.step.role))
         return headers
+
+    def _absent(self) -> list[int]:
+        return [peer for peer, exchange in self._exchanges.items() if not exchange.is_answered()]
+
+    def _post(self) -> dict[int, hangs.Waiting | None]:
+        own, role = self.communicator, self.step.role.counterpart
+        lacks = [
+            (own.names[peer], own.channel(peer, own.rank, role), self._turns[peer])
+            for peer in self._absent()
+        ]
+        made = {
+            each.channel(each.rank, peer, role): count
+            for each in sorted(_communicators, key=lambda each: each.number)
+            for (peer, role), count in list(each.turns.items())
+        }
+        waiting = hangs.Waiting(self.step.call, self._header.site, lacks, made)
+        return hangs.post_and_read(waiting) if own.name and lacks else {}
+
+    def _look(self) -> None:
+        own, posts = self.communicator, self._post()
+        if own.names[own.rank] in hangs.stuck(posts):
+            time.sleep(_SECONDS_FOR_THE_OTHERS)
+            since = {rank: post for rank, post in self._post().items() if post}
+            refuse(rules.deadlock(hangs.table({**posts, **since}, {})))
+        for peer in self._absent():
+            self._reach(peer, self._check_absent, peer)
+
+    def _check_absent(self, peer: int) -> None:
+        try:
+            check_connection(self.communicator.gloo, peer)
+        except RuntimeError:
+            if peer in self._absent():  # It may have made its call, and then ended.
+                raise
 
     def _judge(self, headers: dict[int, Header]) -> None:
         rank, names = self.communicator.rank, self.communicator.names
@@ -187,7 +254,11 @@ class Operation:
         if waited:
             refuse(rules.timed_out(self.step.call, name, int(waited[1])))
         time.sleep(_SECONDS_FOR_THE_CULPRIT)
-        refuse(rules.peer_lost(self.step.call, name))
+        own = self.communicator
+        waiting = hangs.Waiting(self.step.call, self._header.site, [(name, "", 0)], {})
+        posts = {**self._post(), own.names[own.rank]: waiting}
+        table = hangs.table(posts, {name: own.last_calls.get(peer, "")})
+        refuse(rules.peer_lost(self.step.call, name, table))
 
 
 def _node() -> int:

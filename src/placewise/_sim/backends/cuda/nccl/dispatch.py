@@ -15,7 +15,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from placewise._sim.backends.cuda.races.capturing import Streams, captures
+from placewise._sim.backends.cuda.races.watcher import Races
 from placewise._sim.core.call import Operand, by_name, operands_of
+from placewise._sim.core.machine import current, not_simulated
 from placewise._sim.core.placement import How, device_at, placement_of, tensors_in
 from placewise._sim.core.stand_ins import Handlers, TorchPatches, wrapping
 from placewise._sim.core.torch_private import C, unseen
@@ -24,7 +27,7 @@ from placewise._sim.dispatch.calls import run
 from . import rules
 from .collectives import OPERATORS, Member
 from .process_group import ProcessGroupNCCL
-from .steps import Reduction, as_plain_memory
+from .steps import Reduction, Step, as_plain_memory
 from .transport import Role
 from .work import Work
 
@@ -127,6 +130,10 @@ def _kernel(name: str, on_cpu: Any, keys: Any, *args: Any) -> Any:
     if "cpu" in types and operands and not any(operand.on_gpu for operand in operands):
         return on_cpu(keys, *args)
     if group not in nccl_of:
+        for index in {operand.index for operand in operands if operand.on_gpu}:
+            current().part(Races).waited(
+                name, index, flagged=False
+            )  # gloo copies them to the host.
         if "cpu" not in types and "cuda" in types:
             given["process_group"] = _serving_cpu(group).boxed()
         return on_cpu(keys, *given.values())
@@ -170,12 +177,31 @@ def _start(name: str, group: Any, given: dict[str, Any], operands: list[Operand]
     # Outputs come first among the arguments, and NCCL runs on the GPU of the input.
     source = [operand for operand in operands if operand.on_gpu][-1:]
     index = source[0].index if source else None
-    work = Work([nccl.communicator.start(step, index, source) for step in steps], outputs)
+    gpu = current().selected() if index is None else index
+    if capture := current().part(captures).get((gpu, current().stream(gpu))):
+        for step in steps:
+            _record(capture, nccl, step, gpu)
+        return Work([], outputs)
+    later = _caller.call is not None and (nccl.batch is not None or given.get("async_op", True))
+    work = Work([nccl.communicator.start(step, index, source, later) for step in steps], outputs)
     if nccl.batch is not None:
         nccl.batch += work.operations
     elif not given.get("async_op", True):
         work.wait()
     return work
+
+
+def _record(capture: Streams, nccl: ProcessGroupNCCL, step: Step, index: int) -> None:
+    if step.role is not Role.MEMBER:
+        raise not_simulated("send and recv in a CUDA graph")
+    call, reduction, backend = step.call, step.reduction, weakref.proxy(nccl)
+
+    def run(sends: dict[int, torch.Tensor], receives: dict[int, torch.Tensor]) -> None:
+        again = Step(call, sends, receives, reduction)
+        Work([backend.communicator.start(again, index)], []).wait()
+
+    with unseen():
+        capture.record(call, index, run, (step.sends, step.receives), step.uses())
 
 
 def synchronize(original: Any, *args: Any) -> Any:

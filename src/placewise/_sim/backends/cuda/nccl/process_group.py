@@ -68,7 +68,9 @@ class ProcessGroupNCCL(_c10d.ProcessGroupGloo):  # type: ignore[misc,name-define
         super().__init__(unused_part(store, rank, size), rank, size, _on_loopback(timeout))
         names = self._options.global_ranks_in_group or range(size)
         # Weakly, so that the sockets close with the group and not in some later collection.
-        self.communicator = Communicator(weakref.proxy(self), rank, names, timeout)
+        self.communicator = Communicator(
+            weakref.proxy(self), rank, names, timeout, self._options.group_name
+        )
         self.batch: list[Operation] | None = None  # while coalescing
         self.uid = next(_identifiers)
         self.splits = 0
@@ -90,7 +92,7 @@ class ProcessGroupNCCL(_c10d.ProcessGroupGloo):  # type: ignore[misc,name-define
             index = min(communicator.used, default=by_rank)
         # NCCL starts CUDA in C++ alone. Python still finds it unstarted, which is what makes a
         # `DeviceMesh` choose this rank's GPU.
-        return Work([communicator.start(Step(call), machine.present(index))], [])
+        return Work([communicator.start(Step(call), machine.present(index))], [], blocks=True)
 
     def eager_connect_single_device(self, device: torch.device) -> None:
         self.meet("the start of a group with a device_id", device.index).wait()

@@ -189,12 +189,23 @@ def timed_out(call: str, peer: int, milliseconds: int) -> Refusal:
     return Refusal(message, (), DistBackendError, fix, misplaced=False)
 
 
-def peer_lost(call: str, peer: int) -> Refusal:
+def deadlock(table: str) -> Refusal:
+    fix = (
+        "have every rank of a group make each of its calls, and in the same order across groups. "
+        "Look for a call under `if rank == 0`, a loop whose length differs between ranks, or "
+        "ranks that all send before any receives. On hardware this hangs until the timeout, "
+        "unless a send is small enough for NCCL to buffer"
+    )
+    message = f"The ranks wait for each other, and none of them can go on:{table}"
+    return Refusal(message, (), DistBackendError, fix, misplaced=False)
+
+
+def peer_lost(call: str, peer: int, table: str) -> Refusal:
     message = _nccl_error(
         "remote process exited or there was a network error",
         "ncclRemoteError: A call failed possibly due to a network error or a remote process "
         "exiting prematurely.",
-        f"Connection closed by rank {peer}",
+        f"Connection closed by rank {peer}{table}",
     )
     fix = f"rank {peer} failed or finished without its part in {call}. Look for the cause there"
     return Refusal(message, (), DistBackendError, fix, misplaced=False)

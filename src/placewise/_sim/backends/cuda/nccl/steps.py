@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from placewise._sim.backends.cuda.races.regions import share_memory
+from placewise._sim.backends.cuda.races.uses import Use
 from placewise._sim.core.torch_private import undispatched, unseen
 
 from .transport import Role
@@ -91,9 +93,13 @@ class Step:
 
     def needs(self, earlier: "Step") -> bool:
         """Whether this reads or writes memory that `earlier` writes."""
-        own = {_span(t) for t in (*self.sends.values(), *self.receives.values())}
-        written = set(map(_span, earlier.receives.values()))
-        return any(max(a[0], b[0]) < min(a[1], b[1]) for a in own for b in written)
+        written = [use.tensor for use in earlier.uses() if use.writes]
+        return any(share_memory(use.tensor, other) for use in self.uses() for other in written)
+
+    def uses(self) -> list[Use]:
+        ends = ((self.sends, False), (self.receives, True))
+        uses = (Use(tensor, writes) for tensors, writes in ends for tensor in tensors.values())
+        return list({(id(use.tensor), use.writes): use for use in uses}.values())
 
 
 def _values_of(tensor: Tensor) -> Tensor:
@@ -103,10 +109,6 @@ def _values_of(tensor: Tensor) -> Tensor:
 
 def _viewed_as(payload: Tensor, like: Tensor) -> Tensor:
     return payload.view(like.dtype).view(like.shape) if like.numel() else torch.empty_like(like)
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
 
 
 @contextmanager

@@ -50,7 +50,7 @@ class Exchange:
         self, gloo: Any, peer: int, role: Role, turn: int, header: Header, payload: torch.Tensor
     ) -> None:
         def header_tag(author: Role) -> int:
-            return (turn * len(Role) + author) % _TAGS
+            return (turn * len(Role) + author) % (_TAGS - 1)
 
         def payload_tag(size: int) -> int:
             return _TAGS + zlib.crc32(f"{abs(role)} {turn} {size}".encode()) % _TAGS
@@ -77,6 +77,11 @@ class Exchange:
     def payload(self, timeout: timedelta) -> torch.Tensor:
         _wait(self._payloads, timeout)
         return self._received
+
+
+def check_connection(gloo: Any, peer: int) -> None:
+    """gloo refuses to receive from a rank that has gone. Nothing is ever sent with this tag."""
+    gloo.recv([torch.empty(1, dtype=torch.uint8)], peer, _TAGS - 1)
 
 
 def _encoded(header: Header) -> bytearray:

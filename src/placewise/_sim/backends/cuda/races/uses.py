@@ -7,7 +7,7 @@ import torch
 
 from placewise._sim.core.call import Call
 from placewise._sim.core.events import Copy
-from placewise._sim.core.placement import HOST, home_of, tensors_in
+from placewise._sim.core.placement import HOST, home_of, is_wrapper, tensors_in
 from placewise._sim.core.schema import signature_of
 from placewise._sim.core.torch_private import Operator
 from placewise._sim.torch_api.transfers import is_pinned
@@ -20,6 +20,7 @@ _NO_VALUES = frozenset(
     empty empty_like empty_strided empty_permuted new_empty new_empty_strided _unsafe_view
     _reshape_alias unsafe_split unsafe_split_with_sizes resize_ resize_as_ set_ record_stream
     is_pinned is_same_size is_set_to _has_same_storage_numel _new_zeros_with_same_feature_meta
+    _wrap_tensor_autograd
     """.split()
 )
 # They touch only the parts of their first argument that an index or a mask picks.
@@ -86,7 +87,12 @@ def uses_of(call: Call) -> list[Use]:
 def new_tensors(call: Call, result: Any) -> list[torch.Tensor]:
     """The results that have memory of their own."""
     given = {id(home_of(tensor)) for tensor in tensors_in((*call.args, *call.kwargs.values()))}
-    return [tensor for tensor in tensors_in([result]) if id(home_of(tensor)) not in given]
+    results = tensors_in([result])
+    return [t for t in results if id(home_of(t)) not in given and _has_memory(t)]
+
+
+def _has_memory(tensor: torch.Tensor) -> bool:
+    return not (is_wrapper(tensor) or tensor._is_zerotensor())
 
 
 def may_sync(call: Call) -> bool:

@@ -1,0 +1,139 @@
+"""Waiting for a peer, and telling a rank that will never come from one that is only slow.
+
+A rank that has waited a while posts, in the job's store, whose calls it lacks and which calls it
+has made. Ranks that each lack a call of another of them can never go on, however old their posts.
+"""
+
+import json
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch.distributed import distributed_c10d
+
+_SECONDS_BETWEEN_LOOKS = 0.5
+_SHORTEST_SLEEP, _LONGEST_SLEEP = 0.00005, 0.01
+
+
+class Waiting(NamedTuple):
+    """A rank's post. A channel names a group, a sender, a receiver and the sender's role."""
+
+    call: str
+    site: str
+    lacks: list[tuple[int, str, int]]  # a rank, a channel, and the number of the call on it
+    made: dict[str, int]  # the number of calls on each channel
+
+
+_callers: "weakref.WeakSet[threading.Thread]" = weakref.WeakSet()
+
+
+class _Process:
+    has_posted = False
+
+
+def calling() -> None:
+    """This thread is about to make a call."""
+    _callers.add(threading.current_thread())
+    _withdraw()
+
+
+def _is_alone() -> bool:
+    """Whether no other thread of this rank could make the call that a peer is waiting for."""
+    others = (t for t in threading.enumerate() if t is not threading.current_thread())
+    return all(thread.daemon and thread not in _callers for thread in others)
+
+
+def wait_until(is_done: Callable[[], bool], seconds: float, look: Callable[[], None]) -> bool:
+    """Call `look` now and then, which may raise. The result is false if the time ran out."""
+    start = looked = time.monotonic()
+    while not is_done():
+        now = time.monotonic()
+        if now - start > seconds:
+            _withdraw()
+            return False
+        if now - looked > _SECONDS_BETWEEN_LOOKS:
+            look()
+            looked = time.monotonic()
+        time.sleep(min(max((now - start) / 8, _SHORTEST_SLEEP), _LONGEST_SLEEP))
+    _withdraw()
+    return True
+
+
+def post_and_read(own: Waiting) -> dict[int, Waiting | None]:
+    """Every rank's post. Empty if the job has no store, as when the rank that held it has gone."""
+    with _store() as store:
+        if store is None:
+            return {}
+        world: Any = distributed_c10d._get_default_group()
+        _Process.has_posted = _is_alone()
+        store.set(_key(world.rank()), json.dumps(own) if _Process.has_posted else "")
+        keys = map(_key, range(world.size()))
+        posts = (store.get(key) if store.check([key]) else b"" for key in keys)
+        return {n: Waiting(*json.loads(post)) if post else None for n, post in enumerate(posts)}
+    return {}
+
+
+def stuck(posts: Mapping[int, Waiting | None]) -> set[int]:
+    """The ranks that wait, directly or not, for ranks that wait for each other."""
+    left = {rank: post for rank, post in posts.items() if post}
+    while True:
+        still = {
+            rank: post
+            for rank, post in left.items()
+            if any(peer in left and left[peer].made.get(way, 0) < n for peer, way, n in post.lacks)
+        }
+        if len(still) == len(left):
+            return set(left)
+        left = still
+
+
+def table(posts: Mapping[int, Waiting | None], gone: Mapping[int, str]) -> str:
+    """A line for each rank. `gone` has the last call that each such rank was seen to make."""
+    rows = []
+    for rank in sorted({*posts, *gone}):
+        if rank in gone:
+            doing = f"is gone{f', after {gone[rank]}' if gone[rank] else ''}"
+        elif post := posts[rank]:
+            peers = sorted({peer for peer, _, _ in post.lacks})
+            whom = f"rank{'s' * (len(peers) > 1)} {', '.join(map(str, peers))}"
+            doing = f"waits for {whom} in {called(post.call, post.site)}"
+        else:
+            doing = "is running"
+        rows.append(f"\n  rank {rank}  {doing}")
+    return "".join(rows)
+
+
+def called(call: str, site: str) -> str:
+    return f"{call} at {site}" if site else call
+
+
+def _withdraw() -> None:
+    if _Process.has_posted:
+        _Process.has_posted = False
+        with _store() as store:
+            if store is not None:
+                store.set(_key(distributed_c10d._get_default_group().rank()), "")
+
+
+_lost_stores: "weakref.WeakSet[Any]" = weakref.WeakSet()  # by their groups
+
+
+@contextmanager
+def _store() -> Iterator[Any]:
+    """The default group's. Each use of one that is lost would print a warning of torch's."""
+    world = distributed_c10d.GroupMember.WORLD
+    if world is None or world in _lost_stores:
+        yield None
+        return
+    try:
+        yield distributed_c10d._get_default_store()
+    except RuntimeError:  # Its class depends on the kind of store.
+        _lost_stores.add(world)
+
+
+def _key(rank: int) -> str:
+    return f"placewise/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/waiting/{rank}"
