@@ -3,13 +3,14 @@
 import itertools
 import threading
 import time
+from types import CodeType
 from typing import Any, Self
 
 import torch
 
 from placewise._sim.analysis.transfers import Traffic
 from placewise._sim.core.call import by_name
-from placewise._sim.core.frames import direct_site
+from placewise._sim.core.frames import direct_site, user_frames
 from placewise._sim.core.machine import Machine, as_device, current, not_simulated
 from placewise._sim.core.placement import HOST, device_at
 from placewise._sim.core.stand_ins import TorchPatches
@@ -238,6 +239,18 @@ def _is_capturing() -> bool:
     return _capture_of((index := current().selected(), current().stream(index))) is not None
 
 
+def _names_stream(code: CodeType) -> bool:
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return "Stream" in code.co_names or any(map(_names_stream, inner))
+
+
+def _start_cuda(original: Any) -> None:
+    """Watching is slow, so it starts ahead of the first stream only in code that will make one."""
+    original()
+    if any(_names_stream(frame.f_code) for frame in user_frames()):
+        _races().stream_expected()
+
+
 def _is_gpu(device: Any) -> bool:
     return device is None or as_device(device).type == "cuda"
 
@@ -292,11 +305,12 @@ def install(patches: TorchPatches) -> None:
         "_cuda_synchronize": _synchronize,
         "_accelerator_synchronizeDevice": _synchronize,
         "_cuda_isCurrentStreamCapturing": _is_capturing,
-        "_cuda_sleep": lambda cycles: _races().watch_until_idle(),  # It is there to provoke races.
+        "_cuda_sleep": lambda cycles: _races().sleeping(current().checked(None)),
         "_accelerator_getStream": _current_stream,
         "_accelerator_setStream": lambda stream: _set_stream(stream.stream_id, stream.device_index),
     }
     for name, function in functions.items():
         patches.provide(C, name, function)
     patches.provide(torch.cuda.graphs, "_cuda_isCurrentStreamCapturing", _is_capturing)
+    patches.wrap(C, "_cuda_init", _start_cuda)
     graph.install(patches)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -62,8 +62,13 @@ class _Memory:
 
 
 class History:
-    def __init__(self, order: Order) -> None:
+    """`is_excused(use, owner)`: whether another stream's use of freed memory is let pass."""
+
+    def __init__(
+        self, order: Order, is_excused: Callable[[Access, Queue], bool] | None = None
+    ) -> None:
         self._order = order
+        self._is_excused = is_excused
         self._with_guests: dict[int, tuple[weakref.ref[Any], _Memory]] = {}
         self._dead: deque[weakref.ref[Any]] = deque()  # A storage may die in any thread.
         self._freed: deque[_Memory] = deque(maxlen=_MOST_FREED)
@@ -108,6 +113,7 @@ class History:
             for queue, access in memory.guests.items()
             if queue not in memory.recorded
             and not self._order.is_before(queue, access.ticket, memory.owner)
+            and not (self._is_excused and memory.owner and self._is_excused(access, memory.owner))
         ]
 
     def use(self, storage: Any, home: Queue | None, access: Access) -> Race | None:

@@ -5,7 +5,6 @@ Work that ran while this was not watching counts as done, so that it raises no a
 
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -16,7 +15,7 @@ from placewise._sim.analysis.transfers import Traffic
 from placewise._sim.aten.syncs import copies_of
 from placewise._sim.core.call import Call
 from placewise._sim.core.events import Copy, Launch, Watcher
-from placewise._sim.core.frames import Site, user_site, user_stacklevel, where
+from placewise._sim.core.frames import Site, user_site, where
 from placewise._sim.core.machine import Machine, current
 from placewise._sim.core.placement import HOST, Placement, device_at, home_of
 from placewise._sim.core.refusal import refuse
@@ -31,6 +30,7 @@ from .uses import Use, is_asynchronous, is_dense, may_sync, new_tensors, touches
 from .wording import refusal_for
 
 _COPYING = ("copy_", "_foreach_copy_")
+_OPERATORS_AHEAD = 5000
 
 
 class Races(Watcher):
@@ -41,11 +41,13 @@ class Races(Watcher):
         self.backward = BackwardStreams(machine, self.order)
         self._machine = machine
         self._captured = machine.part(captures)
-        self._history = History(self.order)
+        self._history = History(self.order, self._is_prefetching)
         self._in_flight = InFlight()
         self._made_at: dict[Queue, Site] = {}  # the program's own streams, and not torch's
         self._streams: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._sleeps: dict[Queue, int] = {}
         self._watching = self._for_streams = False
+        self._ahead = 0  # operators still to watch, for a stream that may yet be made
         self._lock = threading.RLock()
 
     def current(self, index: int) -> Queue:
@@ -59,11 +61,19 @@ class Races(Watcher):
     def stream_made(self, stream: Any, site: Site) -> None:
         self._made_at[stream.device_index, stream.stream_id] = site
         self._streams.add(stream)
-        self.watch_until_idle()
-
-    def watch_until_idle(self) -> None:
-        self._for_streams = True
+        self._for_streams, self._ahead = True, 0
         self._start()
+
+    def stream_expected(self) -> None:
+        """Work that is queued before a stream is made can race with it too."""
+        self._ahead = _OPERATORS_AHEAD
+        self._start()
+
+    def sleeping(self, index: int) -> None:
+        """`torch.cuda._sleep` holds a stream back, so that a race is sure to show."""
+        queue, self._for_streams = self.current(index), True
+        self._start()
+        self._sleeps[queue] = self.order.enqueue(queue)
 
     def copy_queued(self, copy: Copy) -> None:
         if not is_asynchronous(copy) or copy.read is None:
@@ -80,11 +90,12 @@ class Races(Watcher):
             self._machine.watch(self)
 
     def _stop_unless_needed(self) -> None:
-        if self._watching and not (self._for_streams or self._in_flight.matters()):
+        self._ahead = max(self._ahead - 1, 0)
+        if self._watching and not (self._for_streams or self._ahead or self._in_flight.matters()):
             self._watching = False
             self._machine.watch(self, on=False)
             self.order.wait(None, self.order.mark_all())
-            self._history = History(self.order)
+            self._history = History(self.order, self._is_prefetching)
             self._in_flight.clear()
 
     # Syncs
@@ -266,22 +277,16 @@ class Races(Watcher):
         self.run("the replay", self.current(index), uses, in_flight=copies)
 
     def _report(self, race: Race) -> None:
-        refusal = refusal_for(race, self._name_of)
-        if race.freed and self._is_prefetching(race):
-            message = f"placewise: {refusal.message}. Likely fix: {refusal.fix}."
-            warnings.warn(message, RuntimeWarning, stacklevel=user_stacklevel())
-        else:
-            refuse(refusal)
+        refuse(refusal_for(race, self._name_of))
 
-    def _is_prefetching(self, race: Race) -> bool:
-        """A side stream made the tensor, and its user has since waited for a later one.
+    def _is_prefetching(self, use: Access, maker: Queue) -> bool:
+        """A side stream made a freed tensor, and its user has since waited for a later one.
 
         Prefetchers in wide use lack `record_stream`. They fail only if the GPU is a step behind.
         """
-        maker, user = race.later.queue, race.earlier.queue
-        return bool(maker and maker[1]) and self._is_before(
-            race.earlier._replace(queue=maker), user
-        )
+        user, is_before = use.queue or maker, self.order.is_before
+        is_behind = not is_before(user, self._sleeps.get(user, 0), maker)
+        return bool(maker[1]) and is_before(maker, use.ticket, user) and not is_behind
 
     def _name_of(self, queue: Queue) -> str:
         device = device_at(queue[0])
