@@ -24,6 +24,21 @@ def test_torch_finds_mps_and_no_cuda(mac):
             call()
 
 
+@pytest.mark.parametrize(
+    ("call", "kind", "message"),
+    [
+        (lambda: torch.cuda.set_device(0), AttributeError, "no attribute '_cuda_setDevice'"),
+        (torch.cuda.Event, RuntimeError, "dummy base class Event"),
+        (lambda: torch.set_default_tensor_type(torch.cuda.FloatTensor), TypeError, "not available"),
+    ],
+)
+def test_every_build_of_torch_lacks_cuda_in_a_macs_words(mac, call, kind, message):
+    with pytest.raises(kind, match=message) as caught:
+        call()
+    assert "which has no CUDA" in caught.value.__notes__[0]
+    assert not torch.distributed.is_nccl_available()
+
+
 def test_it_leaves_no_mps_behind():
     before = torch.backends.mps.is_available(), torch.version.cuda
     with pw.simulate(device="mps"):

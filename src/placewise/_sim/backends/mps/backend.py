@@ -97,7 +97,7 @@ def _is_plain(function: str) -> bool:
     if function in VIEWS:
         return True
     names = overloads().get(function)
-    if not names or function in limits.LIMITS or function == "bincount":
+    if not names or function in limits.LIMITS or function in ("bincount", "copy_"):
         return False
     schemas = C._jit_get_schemas_for_operator(f"aten::{function}")
     if any("dtype" in argument.name for schema in schemas for argument in schema.arguments):

@@ -1,8 +1,8 @@
-"""The driver under `torch.mps` and `torch.backends.mps`, on a machine that has no CUDA."""
+"""The driver under `torch.mps` and `torch.backends.mps`."""
 
 import platform
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -61,25 +61,6 @@ def install(patches: TorchPatches) -> None:
     patches.wrap(torch.UntypedStorage, "is_shared", lambda real, it: _on_host(it) and real(it))
     patches.provide(platform, "processor", lambda: "arm")  # Lightning takes MPS only on Arm.
     patches.wrap(C._nested, "nested_tensor", _nested_tensor)
-    _hide_cuda(patches)
-
-
-def _hide_cuda(patches: TorchPatches) -> None:
-    """A CUDA build of torch answers as a Mac's does."""
-    patches.set(torch.version, "cuda", None)
-    patches.set(C, "_has_cuda", False)
-    patches.set(C, "_has_cudnn", False)
-    patches.provide(torch.cuda, "_is_compiled", lambda: False)
-    patches.provide(torch.cuda, "_lazy_init", _no_cuda)
-
-
-def _no_cuda() -> NoReturn:
-    error = AssertionError("Torch not compiled with CUDA enabled")
-    error.add_note(
-        "placewise: raised by a simulated Mac, which has no CUDA.\n"
-        "  Likely fix: take the device from a tensor or the model, or from placewise.resolve()."
-    )
-    raise error
 
 
 def _nested_tensor(original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -98,7 +98,7 @@ def _uneven_pool(call: Call, first: torch.Tensor) -> str:
             "Adaptive pool MPS: Input height and width must both be greater than, or equal to, or "
             "lesser than output height and width"
         )
-    if "max" in call.signature.name or not any(max(pair) % min(pair) for pair in sizes):
+    if not any(max(pair) % min(pair) for pair in sizes):
         return ""
     larger, smaller = ("input", "output") if shrinks else ("output", "input")
     return (
@@ -133,7 +133,6 @@ _NO_COMPLEX_LU = "linalg.lu_factor(): MPS doesn't support complex types."
 # By aten operator. Most messages are those that torch's OpInfos quote beside their skips for MPS.
 LIMITS = {
     **dict.fromkeys(("_adaptive_avg_pool2d", "adaptive_avg_pool2d"), _POOL),
-    "adaptive_max_pool2d": _POOL,
     "convolution": [
         _floats("nn.functional.conv2d", "Convolution is supported only for Floating types"),
         _Limit("nn.functional.conv_transpose3d", _half_transposed_3d, "run this layer in float32"),
@@ -162,12 +161,15 @@ def check_kernel(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
             return Refusal(said, call.operands(), fix=limit.fix)
     if name == "clone" and call["memory_format"] == torch.contiguous_format:
         return _dimensions(first)  # `reshape` and `einsum` copy a view on their way.
-    return _float8_cast(call, first) if name == "_to_copy" else None
+    if name == "copy_" and all(operand.on_gpu for operand in call.operands()):
+        return _float8_cast(call, {tensor.dtype for tensor in tensors})
+    if name == "_to_copy":
+        return _float8_cast(call, {first.dtype, call["dtype"] or first.dtype})
+    return None
 
 
-def _float8_cast(call: Call, tensor: torch.Tensor) -> Refusal | None:
+def _float8_cast(call: Call, dtypes: set[torch.dtype]) -> Refusal | None:
     """`getMPSDataType` in native/mps/OperationUtils.mm. Moving the bytes as they are is allowed."""
-    dtypes = {tensor.dtype, call["dtype"] or tensor.dtype}
     float8 = next((it for it in dtypes if it.is_floating_point and it.itemsize == 1), None)
     if float8 is None or len(dtypes) == 1:
         return None

@@ -67,13 +67,11 @@ def _embedding(call: Call) -> Refusal | None:
     return _placeholder(call.operands())
 
 
-@_operator("cat")
-def _cat(call: Call) -> Refusal | None:
-    """mps/operations/Shape.mm."""
-    if not _strays(operands := call.operands()):
-        return None
-    message = "torch.cat(): all input tensors must be on the same device. Received cpu and mps:0"
-    return Refusal(message, operands)
+@_operator("cat", "native_layer_norm")
+def _metal_kernel(call: Call) -> Refusal | None:
+    """`mtl_setBuffer` in mps/OperationUtils.h, through which a tensor enters a Metal shader."""
+    operands = call.operands()
+    return Refusal("Passed CPU tensor to MPS op", operands) if _strays(operands) else None
 
 
 @_operator("equal")
