@@ -182,6 +182,21 @@ def test_collectives_take_only_cpu_tensors(mac):
         dist.destroy_process_group()
 
 
+@pytest.mark.parametrize("early", [False, True])
+def test_float64_as_the_default_dtype(early):
+    try:
+        torch.set_default_dtype(torch.float64 if early else torch.float32)
+        with placewise.simulate(device="mps"):
+            counts = mps(2, dtype=torch.int64)
+            if not early:
+                torch.set_default_dtype(torch.float64)
+            assert counts.float().sin().is_mps
+            with pytest.raises(TypeError, match=FLOAT64):
+                counts.sin()
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_the_note_names_the_line_and_a_fix(mac):
     with pytest.raises(TypeError) as caught:
         cpu(2).double().to("mps")

@@ -10,7 +10,11 @@ VIEWS = [slice(0, 2), slice(1, 3), slice(4, 6), slice(0, 4, 2), slice(1, 5, 2), 
 DENSE = VIEWS[:3]
 KINDS = {
     **dict.fromkeys(("read", "write", "record", "wait_event"), 3),
-    "wait_stream": 5, "upload": 1, "download": 1, "host_read": 1, "host_write": 1,
+    "wait_stream": 5,
+    "upload": 1,
+    "download": 1,
+    "host_read": 1,
+    "host_write": 1,
     **dict.fromkeys(("sync_stream", "sync_event", "item"), 1),
     "sync_all": 0.3,
 }

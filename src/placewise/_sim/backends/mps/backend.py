@@ -14,7 +14,7 @@ from placewise._sim.core.schema import VIEWS, Signature
 from placewise._sim.core.torch_private import C
 from placewise._sim.options import Options
 
-from . import computed, fallback, limits, same_device
+from . import computed, default_dtype, fallback, limits, same_device
 from .allocator import Allocator
 from .autocast import CASTS
 from .table import overloads, rows
@@ -37,6 +37,7 @@ class Mps(Backend):
         """A Mac would have spawned the process that was forked here, and so may start again."""
         current().forked = False
         current().boot()
+        default_dtype.follow()
 
     def show_started(self, started: bool) -> None:
         pass
