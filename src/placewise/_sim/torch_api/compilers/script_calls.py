@@ -69,7 +69,7 @@ _thread = _Thread()
 
 def install(patches: TorchPatches) -> None:
     patches.wrap(C.ScriptFunction, "__call__", _call_function)
-    patches.wrap(C.ScriptMethod, "__call__", _call)
+    patches.wrap(C.ScriptMethod, "__call__", _call_method)
 
 
 def _call_function(original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -79,6 +79,13 @@ def _call_function(original: Any, function: Any, /, *args: Any, **kwargs: Any) -
     if scripted and not torch.jit.is_tracing() and _gpu_among(args, kwargs):
         return source(*args, **kwargs)  # type: ignore[misc]
     return _call(original, function, *args, **kwargs)
+
+
+def _call_method(original: Any, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A method of a class written in C++, such as `ReduceOp`, has no graph."""
+    if str(method.schema.arguments[0].type).startswith("__torch__.torch.classes."):
+        return original(method, *args, **kwargs)
+    return _call(original, method, *args, **kwargs)
 
 
 def _gpu_among(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Placement | None:
