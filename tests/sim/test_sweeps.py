@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.sweep]
 HERE = Path(__file__).parent
 
 
@@ -17,10 +17,10 @@ def output_of(script, *arguments):
     return done.stdout
 
 
-@pytest.mark.parametrize("sweep", ["values", "paths", "dtypes", "modules"])
+@pytest.mark.parametrize("sweep", "values paths dtypes errors modules tables optimizers".split())
 def test_torchs_own_samples(sweep):
     pytest.importorskip("expecttest")
-    print(counts := output_of(HERE / "sweeps/opinfo.py", sweep))
+    print(counts := output_of(HERE / "sweeps/sweep.py", sweep))
     assert "(0 faults)" in counts
 
 

@@ -208,9 +208,10 @@ def _integer_division(call: Call) -> Any:
     dividend, divisor = call["self"], call["other"]
     if call.signature.stem == "div" and call["rounding_mode"] is None:
         return NotImplemented
-    if not isinstance(divisor, Tensor) or divisor.is_meta:
+    if torch.result_type(dividend, divisor) not in INTEGERS:
         return NotImplemented
-    if torch.result_type(dividend, divisor) not in INTEGERS or divisor.all():
+    divisor = torch.as_tensor(divisor)
+    if divisor.is_meta or divisor.all():
         return NotImplemented
     zero, divide = divisor == 0, getattr(_aten, call.signature.stem)
     result = divide(dividend, divisor.masked_fill(zero, 1), **_options(call))

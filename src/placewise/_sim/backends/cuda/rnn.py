@@ -1,6 +1,8 @@
 """Recurrent layers as cuDNN runs them."""
 
+import contextlib
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -92,9 +94,22 @@ def _recurrent(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         refuse(_against(given, packed))
         if not casts and len({id(home_of(weight)) for weight in args[2 + packed]}) > 1:
             warnings.warn(_NOT_FLAT, stacklevel=user_stacklevel())
-    results = _in_float32(func, given)
+    projects = len({hidden.size(-1) for hidden in tensors_in([args[1 + packed]])}) > 1
+    with _without_onednn() if projects else contextlib.nullcontext():
+        results = _in_float32(func, given)
     backward.saves(results[0])
     return results
+
+
+@contextlib.contextmanager
+def _without_onednn() -> Iterator[None]:
+    """It would warn that it has no projections."""
+    enabled = C._get_mkldnn_enabled()
+    try:
+        C._set_mkldnn_enabled(False)
+        yield
+    finally:
+        C._set_mkldnn_enabled(enabled)
 
 
 def _against(args: tuple[Any, ...], packed: bool) -> Refusal | None:
