@@ -63,6 +63,18 @@ def test_what_the_host_checks_stays_an_index_error(statement):
         exec(statement, names("cuda"))
 
 
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("x.gather(1, i.expand(3, 2))", "Size does not match at dimension 0"),
+        ("x.scatter(1, i[None], x[None])", "same number of dimensions as src"),
+    ],
+)
+def test_the_hosts_checks_come_before_an_assert(statement, message):
+    with pytest.raises(RuntimeError, match=message):
+        exec(statement, names("cuda"))
+
+
 def test_the_note_names_the_line(line):
     with pytest.raises(torch.AcceleratorError) as caught:
         torch.ones(2, device="cuda")[torch.tensor([2], device="cuda")]  # lookup

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from placewise._sim.core.backend import Failure
 from placewise._sim.core.call import Call
@@ -20,6 +21,7 @@ from placewise._sim.dispatch.dispatch_mode import suspended
 from .errors import cuda_error
 
 _MASKS = (torch.bool, torch.uint8)
+_MOST_BAD_ARGUMENTS = 8
 
 
 class Bad(NamedTuple):
@@ -201,6 +203,16 @@ def bad_values(call: Call) -> Bad | None:
         return next(row[0](call), None)
 
 
+def neutralize(call: Call, before_change: Callable[[torch.Tensor], object] = id) -> bool:
+    """Overwrite the arguments that a kernel would assert on. Tell whether none is left."""
+    for _ in range(_MOST_BAD_ARGUMENTS):
+        if (bad := bad_values(call)) is None:
+            return True
+        before_change(bad.tensor)
+        bad.tensor.data.fill_(bad.harmless)
+    return False
+
+
 def error_for(call: Call, bad: Bad, site: Site | None) -> Exception:
     stem = call.signature.stem
     lines = [
@@ -217,6 +229,15 @@ class _Found(Exception):
         self.call, self.bad = call, bad
 
 
+def _check_on_host(call: Call) -> None:
+    """The host's checks come before any kernel. They are what fails even with harmless values."""
+    args, kwargs = tree_map_only(torch.Tensor, torch.clone, (call.args, call.kwargs))
+    trial = Call(call.signature, args, kwargs, call.index)
+    if neutralize(trial):
+        with torch.random.fork_rng(devices=[]):
+            call.signature.operator(*args, **kwargs)
+
+
 class _Search(TorchDispatchMode):
     """Stops a function at the operator that would assert, or at one that would write."""
 
@@ -225,6 +246,7 @@ class _Search(TorchDispatchMode):
             return NotImplemented
         call = Call(signature_of(op), args, kwargs or {}, HOST)
         if bad := bad_values(call):
+            _check_on_host(call)
             raise _Found(call, bad)
         return args[0] if call.signature.outputs == ("self",) else op(*args, **call.kwargs)
 
