@@ -36,7 +36,6 @@ from placewise._sim.torch_api.transfers import is_pinned
 from .buffers import Buffer, View, bytes_of
 from .recording import Draws, Node, Recording, mapped, operator_runner, position_of
 
-_MOST_BAD_ARGUMENTS = 8
 _NAN = 0xFF  # in every byte, for each floating dtype
 _PAGEABLE = Refusal(  # cuda/Copy.cu
     "Cannot copy between CPU and CUDA tensors during CUDA graph capture unless the CPU tensor is "
@@ -91,11 +90,7 @@ class Capture(Watcher):
             if known or isinstance(sync, Copy):  # C++ may read a number that it keeps on the CPU.
                 self._check_sync(sync)
         self._save([use.tensor for use in uses_of(call) if use.writes])
-        for _ in range(_MOST_BAD_ARGUMENTS):  # No kernel runs in a capture, so none asserts.
-            if (bad := asserts.bad_values(call)) is None:
-                break
-            self._save([bad.tensor])
-            bad.tensor.data.fill_(bad.harmless)
+        asserts.neutralize(call, lambda bad: self._save([bad]))  # On a GPU no kernel runs yet.
         position = position_of(self._draws(call).generator) if call.signature.random else 0
         self._running[call] = len(self.recording.nodes), position
 
@@ -180,8 +175,10 @@ class Capture(Watcher):
         results: dict[int, torch.Tensor],
     ) -> None:
         def argument(tensor: torch.Tensor) -> Any:
-            """A number on the CPU is read at once."""
-            by_address = is_pinned(tensor) and (tensor.dim() or name.strip("_").endswith("copy"))
+            """A number on the CPU is read at once, unless the graph itself makes it."""
+            by_address = hasattr(home_of(tensor), "_placewise_pooled") or (
+                is_pinned(tensor) and (tensor.dim() or name.strip("_").endswith("copy"))
+            )
             return view(tensor) if by_address or not _is_on_host(tensor) else tensor.data.clone()
 
         def view(tensor: torch.Tensor) -> View:
@@ -190,10 +187,10 @@ class Capture(Watcher):
         recording, outputs = self.recording, {n: view(t) for n, t in results.items()}
         args = mapped(args, torch.Tensor, argument)
         recording.nodes.append(Node(run, args, outputs, torch.is_grad_enabled()))
+        uses = [*uses, *(Use(tensor, writes=True) for tensor in results.values())]
         uses = [
             u for u in uses if not _is_on_host(u.tensor) or (is_pinned(u.tensor) and u.tensor.dim())
         ]
-        uses += (Use(tensor, writes=True) for tensor in results.values())
         recording.uses |= {(view(tensor), writes, partly): None for tensor, writes, partly in uses}
         self._machine.part(Races).run_captured(name, queue, uses, self.streams)
 

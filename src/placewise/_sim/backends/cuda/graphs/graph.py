@@ -45,6 +45,9 @@ class CUDAGraph:
         check_input_liveness: bool = False,
     ) -> None:
         queue = _current_queue()
+        if not current().options.values:
+            advice = "Size the eager job, or run with values."
+            raise not_simulated("CUDA graphs in a run without values", advice)
         if capture_error_mode not in _MODES:
             raise RuntimeError(
                 "Unknown capture error mode. Expected `global`, `thread_local`, or `relaxed`, got "

@@ -2,6 +2,7 @@
 
 import ctypes
 import weakref
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,19 +15,21 @@ from .history import Access
 # A loop that uploads each batch without blocking is back on the fast path after these.
 _UPLOADS_FOLLOWED = 8
 _OPERATORS_FOLLOWED = 20_000  # since the last was started
+_BYTES_COMPARED = 1 << 20
 
 
 @dataclass(eq=False)
 class _Flight:
     storage: "weakref.ref[Any]"
     access: Access
-    sent: bytes | None  # what an upload's source held
+    sent: int | None  # a checksum of what an upload's source held
 
-    def held(self) -> bytes | None:
+    def held(self) -> int | None:
         storage, region = self.storage(), self.access.region
         if storage is None or storage.nbytes() < region.end:
             return None
-        return ctypes.string_at(storage.data_ptr() + region.start, region.end - region.start)
+        size = min(region.end - region.start, _BYTES_COMPARED)
+        return zlib.crc32(ctypes.string_at(storage.data_ptr() + region.start, size))
 
 
 class InFlight:

@@ -8,6 +8,8 @@ import torch
 
 from placewise._sim.core.torch_private import undispatched, unseen
 
+_LARGEST_MAP = 1 << 26  # Beyond this many cells, only a plain overlap is found.
+
 
 class Region(NamedTuple):
     """Runs of `run` bytes, repeated by each `(count, stride)` of `steps`. One run has none."""
@@ -64,8 +66,10 @@ def _interleaved(first: Region, second: Region) -> bool:
         strides = [*(stride // unit for _, stride in region.steps), 1]
         return memory.as_strided(shape, strides, (region.start - origin) // unit)
 
+    size = (max(first.end, second.end) - origin) // unit
+    if size > _LARGEST_MAP:
+        return covers(first, second) or covers(second, first) or first.start == second.start
     with unseen(), undispatched():
-        size = (max(first.end, second.end) - origin) // unit
         memory = torch.zeros(size, dtype=torch.bool, device="cpu")
         on(memory, first).fill_(True)
         return bool(on(memory, second).any())
