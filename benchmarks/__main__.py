@@ -8,7 +8,9 @@ import torch
 
 from .timing import table
 
-SUITES = ("library", "simulator")  # Each is a module of this package with a function `rows`.
+# Each is a module of this package with a function `rows`. A child starts at its parent's size, so
+# those that measure memory come first.
+SUITES = ("sizing", "simulator", "library")
 
 
 def main() -> None:

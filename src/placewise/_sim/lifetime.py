@@ -95,6 +95,10 @@ class Lifetime:
                     self._start_finding()
                 state.machine = self.machine
                 state.refresh()
+                if not self.options.values:
+                    from . import no_values  # Few simulations need it, and it takes time to load.
+
+                    no_values.install(self.patches, self.options)
                 mode_stack.attach()
                 environment.install(self)
         except BaseException:

@@ -101,6 +101,8 @@ def simulate(
     keep_going: bool = False,
     record: bool = False,
     races: bool = True,
+    values: bool = True,
+    ranks: int | None = None,
 ) -> Simulation:
     """Make torch show GPUs, which compute on the CPU and refuse what real ones refuse.
 
@@ -112,5 +114,9 @@ def simulate(
         keep_going: Collect placement errors, and raise them together on exit.
         record: Follow transfers, waits and memory, for `report()`.
         races: Raise when two streams, or a stream and the host, race for the same memory.
+        values: With `False`, large tensors hold no values, so a job of any size can be sized.
+            Implies `record`.
+        ranks: Play rank 0 of this many, with no other process. Implies `values=False`.
     """
-    return Simulation(Options.checked(gpus, model, memory, keep_going, record, races, device))
+    given = gpus, model, memory, keep_going, record, races, device, values, ranks
+    return Simulation(Options.checked(*given))

@@ -6,13 +6,13 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from placewise._sim.core.frames import Line, user_line
 from placewise._sim.core.machine import Machine
 from placewise._sim.core.placement import HOST, device_at
 from placewise._sim.report import wording
-from placewise._sim.report.entries import Memory
+from placewise._sim.report.entries import Memory, Use
 from placewise._sim.report.terminal import table
 
 from .timeline import History
@@ -20,26 +20,21 @@ from .timeline import History
 _MOST_LINES_IN_NOTE = 8
 
 
-class Claim:
-    """A block, which is freed when the last of its holders is."""
-
-    __slots__ = ("block", "holders", "index", "line")
-
-    def __init__(self, index: int, block: Any, line: Line) -> None:
-        self.index = index
-        self.block = block
-        self.line = line
-        self.holders = 1
+class _Claim(NamedTuple):
+    block: Any
+    line: Line
+    number: int  # in its GPU's history
 
 
 class _Holder(weakref.ref[Any]):
-    """A storage as it was last seen. Its first claim is its own, if it takes any memory."""
+    """A storage as it was last seen. It has a claim if it takes any memory."""
 
-    __slots__ = ("claims", "index", "key", "size")
-    claims: list[Claim]
+    __slots__ = ("claim", "index", "key", "size", "use")
+    claim: _Claim | None
     index: int
     key: int
     size: int
+    use: Use
 
 
 class Ledger:
@@ -66,16 +61,19 @@ class Ledger:
         return holder is not None and holder() is storage
 
     def enter(
-        self, storage: Any, index: int, weight: int | None = None, late: bool = False
+        self,
+        storage: Any,
+        index: int,
+        use: Use = Use.OTHER,
+        weight: int | None = None,
+        late: bool = False,
     ) -> None:
         """Charge a GPU for a storage that is new, or has a new device or size.
 
         `weight` is what CUDA would need in its place. With `late`, the charge waits for the next
         use of the books, and so follows whatever is freed until then.
         """
-        if index >= len(
-            self._allocators
-        ):  # Left by an earlier simulation, and about to be refused.
+        if index >= len(self._allocators):  # From an earlier simulation, and about to be refused.
             return
         size = storage.nbytes()
         old = self._holders.get(id(storage))
@@ -84,7 +82,8 @@ class Ledger:
         if (index == HOST) if old is None else (old.index == index and old.size == size):
             return
         holder = _Holder(storage, self._on_death)
-        holder.key, holder.index, holder.size, holder.claims = id(storage), index, size, []
+        holder.key, holder.index, holder.size, holder.claim = id(storage), index, size, None
+        holder.use = use if old is None else old.use
         request = 0 if index == HOST else size if weight is None else weight
         with self._lock:
             if late or self._busy:
@@ -100,20 +99,15 @@ class Ledger:
             finally:
                 self._busy = False
 
-    def reweigh(self, storage: Any, weight: int) -> None:
-        """Charge for a storage that was entered with no weight."""
+    def assign(self, storage: Any, use: Use) -> None:
+        """Count a storage under this use, since it was made."""
+        holder = self._holders.get(id(storage))
+        if holder is None or holder.use is use or holder() is not storage:
+            return
         with self._books():
-            holder = self._holders.get(id(storage))
-            if holder is not None and not holder.claims:
-                self._charge(holder, weight, user_line(), None)
-
-    def prolong(self, storages: list[Any], anchor: Any) -> None:
-        """Keep the blocks of `storages` for as long as `anchor` lives."""
-        with self._books():
-            holders = [self._holders.get(id(storage)) for storage in storages]
-            for claim in [claim for holder in holders if holder for claim in holder.claims[:1]]:
-                claim.holders += 1
-                self._holders[id(anchor)].claims.append(claim)
+            if (claim := holder.claim) is not None:
+                self._histories[holder.index].move(claim.number, claim.block.size, holder.use, use)
+            holder.use = use
 
     def require(self, size: int, index: int) -> None:
         """Raise now if a tensor of this size would not fit."""
@@ -142,6 +136,7 @@ class Ledger:
                     stride=past.stride,
                     allocated=past.curves()[0],
                     reserved=past.curves()[1],
+                    by_use=past.by_use(),
                 )
                 for index, past in enumerate(self._histories)
                 if past.peak_allocated or past.failures
@@ -176,18 +171,17 @@ class Ledger:
             block = allocator.allocate(request, self._machine.stream(index))
             if block is None:
                 raise self._out_of_memory(request, index)
-            self._histories[index].add(line, block.size, allocator.allocated, allocator.reserved)
-            holder.claims.insert(0, Claim(index, block, line))
+            totals = allocator.allocated, allocator.reserved
+            number = self._histories[index].add(line, block.size, *totals, holder.use)
+            holder.claim = _Claim(block, line, number)
         if old is not None:
             self._release(old)
 
     def _release(self, holder: _Holder) -> None:
-        while holder.claims:
-            claim = holder.claims.pop()
-            claim.holders -= 1
-            if not claim.holders:
-                self._histories[claim.index].remove(claim.line, claim.block.size)
-                self._allocators[claim.index].free(claim.block)
+        claim, holder.claim = holder.claim, None
+        if claim is not None:
+            self._histories[holder.index].remove(claim.line, claim.block.size, holder.use)
+            self._allocators[holder.index].free(claim.block)
 
     def _out_of_memory(self, request: int, index: int) -> Exception:
         history = self._histories[index]

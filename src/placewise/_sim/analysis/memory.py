@@ -1,7 +1,6 @@
 """What a program would hold on real GPUs, where the CPU's kernels hold something else."""
 
 import threading
-import weakref
 from typing import Any
 
 import torch
@@ -19,44 +18,55 @@ from placewise._sim.core.placement import (
     tensors_in,
 )
 from placewise._sim.core.torch_private import C
+from placewise._sim.report.entries import Use
 
 from .live_storages import Ledger
 from .output_size import least_bytes
+from .uses import Uses
 
 # A smaller tensor is no danger to the host, and is charged for once it exists.
 _LARGE = 16 << 20
-SCORES = "placewise: attention"
 _GROWING = frozenset({"resize_", "resize_as_", "set_"})
 
 
 class _Thread(threading.local):
     """How to charge for the results of the operator or call that this thread is in."""
 
-    hidden: "list[weakref.ref[Any]] | None" = None  # in fused attention: what CUDA never makes
     dropping = False
     weight: int | None = None
+    unweighed = 0  # how many results come before the one that has `weight`
     late = False
 
 
 class Footprint(Watcher):
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
+        self.uses = Uses(lambda storage, use: self.ledger.assign(storage, use))
         self.clear()
 
     def clear(self) -> None:
         self.ledger = Ledger(self._machine)
         self.thread = _Thread()
-        self.has_fused = False
 
     def calling(self, name: str, tensors: list[torch.Tensor]) -> None:
         """A tensor from an earlier simulation counts from its first use."""
         for tensor in tensors:
             home = home_of(tensor)
             tag = home._placewise
-            if tag is None or tag.index == HOST or self.ledger.knows(home):
+            if tag is None or tag.index == HOST:
                 continue
-            if type(tensor) in PLAIN_TYPES and isinstance(home, torch.UntypedStorage):
+            kind = type(tensor)
+            is_new = kind in PLAIN_TYPES and not self.ledger.knows(home)
+            if is_new and isinstance(home, torch.UntypedStorage):
                 self.ledger.enter(home, tag.index)
+            if kind is torch.nn.Parameter:  # FSDP's whole ones are in a module only for a while.
+                self.ledger.assign(home, Use.PARAMETERS)
+
+    def backward_began(self) -> None:
+        self.uses.backward_began()
+
+    def backward_ended(self) -> None:
+        self.uses.backward_ended()
 
     def allocating(self, size: int, index: int) -> None:
         if size >= _LARGE:
@@ -64,40 +74,29 @@ class Footprint(Watcher):
 
     def operating(self, call: Call, tensors: list[torch.Tensor]) -> None:
         thread = self.thread
-        if thread.hidden is not None:
-            return
         name = call.signature.name
         if thread.dropping and name == "empty_like":
             # `native_dropout` keeps a mask of bools, where the CPU keeps one of floats.
             thread.weight = tensors[0].numel()
             return
-        if name == "add" or self.has_fused:
-            node = C._current_autograd_node()
-            if node is not None and self._adjust_backward(node, call, tensors):
-                return
+        if name == "mkldnn_rnn_layer" and torch.is_grad_enabled():
+            # Its fourth result is oneDNN's workspace. An LSTM needs four gates and a cell a step.
+            steps = call["input"].shape[:-1].numel()
+            thread.unweighed = 3
+            thread.weight = 5 * steps * call["hidden_size"] * call["input"].itemsize
+        if name == "add" and len(tensors) == 2 and _is_summing_gradients():
+            # The engine sums them in place, unless a dispatch mode is on (`can_accumulate_inplace`
+            # in torch/csrc/autograd/input_buffer.cpp). So the sum waits until the addends are gone.
+            thread.late = True
+            return
         size = least_bytes(call, tensors)
         if size >= _LARGE and not _is_meta(call, tensors):
             self.ledger.require(size, call.index)
 
-    def _adjust_backward(self, node: Any, call: Call, tensors: list[torch.Tensor]) -> bool:
-        if self.has_fused and (scores := node.metadata.get(SCORES)):
-            shape = tuple(tensors[0].shape[-2:]) if tensors else ()
-            if call.signature.name == "bmm":
-                shape = tensors[0].shape[-2], tensors[1].shape[-1]
-            if shape == scores:
-                self.thread.weight = 0
-                return True
-        # The engine sums gradients in place, unless a dispatch mode is on (`can_accumulate_inplace`
-        # in torch/csrc/autograd/input_buffer.cpp). So the sum is charged once the addends are gone.
-        if call.signature.name == "add" and len(tensors) == 2 and not torch.is_grad_enabled():
-            self.thread.late = True
-            return True
-        return False
-
     def operated(self, call: Call, result: Any) -> None:
         thread = self.thread
         if thread.late or thread.weight is not None:
-            thread.weight, thread.late = None, False
+            thread.weight, thread.late, thread.unweighed = None, False, 0
         signature = call.signature
         if signature.outputs and (signature.outputs[0] != "self" or signature.name in _GROWING):
             for tensor in tensors_in([result]):
@@ -105,15 +104,19 @@ class Footprint(Watcher):
                     place(tensor, tag)  # Its storage may have a new size.
 
     def placed(self, storage: torch.UntypedStorage, placement: Placement) -> None:
-        thread = self.thread
-        if thread.hidden is not None and placement.index != HOST and not self.ledger.knows(storage):
-            thread.hidden.append(weakref.ref(storage))
-            self.ledger.enter(storage, placement.index, weight=0)
+        thread, use = self.thread, self.uses.at_first(placement)
+        if thread.unweighed:
+            thread.unweighed -= 1
+            self.ledger.enter(storage, placement.index, use)
         elif thread.late or thread.weight is not None:
             weight, late, thread.weight, thread.late = thread.weight, thread.late, None, False
-            self.ledger.enter(storage, placement.index, weight, late)
+            self.ledger.enter(storage, placement.index, use, weight, late)
         else:
-            self.ledger.enter(storage, placement.index)
+            self.ledger.enter(storage, placement.index, use)
+
+
+def _is_summing_gradients() -> bool:
+    return C._current_autograd_node() is not None and not torch.is_grad_enabled()
 
 
 def _is_meta(call: Call, tensors: list[torch.Tensor]) -> bool:

@@ -13,6 +13,7 @@ from placewise._sim.report.entries import Error, Report
 from .memory import Footprint
 from .mistakes import Mistakes
 from .transfers import Traffic
+from .unknown_reads import UnknownReads
 
 
 class Recorder:
@@ -30,6 +31,7 @@ class Recorder:
         if machine.options.record:
             machine.watch(machine.part(Footprint))
             machine.watch(machine.part(Traffic))
+            machine.part(Footprint).uses.install(patches)
         if torch.distributed.is_available():
             patches.wrap(torch.distributed.distributed_c10d, "_update_default_pg", self._joined)
 
@@ -46,6 +48,7 @@ class Recorder:
         if machine.options.record:
             machine.part(Footprint).clear()
             machine.part(Traffic).clear()
+            machine.part(UnknownReads).clear()
 
     @property
     def rank(self) -> int | None:
@@ -59,6 +62,7 @@ class Recorder:
     def report(self) -> Report:
         machine, options = self._machine, self._machine.options
         traffic = machine.part(Traffic)
+        machine.part(Footprint).uses.update()
         memory = machine.part(Footprint).ledger.memory(self.rank)
         peaks = {gpu.gpu: gpu.peak_allocated for gpu in memory}
         return Report(
@@ -70,4 +74,7 @@ class Recorder:
             traffic.waits(),
             [peaks.get(index, 0) for index in range(options.gpus)],
             memory,
+            options.device,
+            options.values,
+            machine.part(UnknownReads).entries(),
         )

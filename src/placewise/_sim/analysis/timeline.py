@@ -3,7 +3,7 @@
 from array import array
 
 from placewise._sim.core.frames import Line, described
-from placewise._sim.report.entries import Allocation
+from placewise._sim.report.entries import Allocation, Use
 
 _MOST_POINTS = 512
 
@@ -20,12 +20,21 @@ class History:
         self._room = 0  # for allocations in the last point
         self._live: dict[Line, tuple[int, int]] = {}  # bytes and tensors
         self._at_peak: dict[Line, tuple[int, int]] | None = None  # `None` while the peak lasts
+        self._uses = dict.fromkeys(Use, 0)
+        self._uses_at_peak = self._uses  # a copy, once the peak is over
+        self._count = self._count_at_peak = 0
 
-    def add(self, line: Line, size: int, allocated: int, reserved: int) -> None:
+    def add(
+        self, line: Line, size: int, allocated: int, reserved: int, use: Use = Use.OTHER
+    ) -> int:
+        """Returns the allocation's number."""
+        self._count += 1
+        self._uses[use] += size
         held, count = self._live.get(line, (0, 0))
         self._live[line] = held + size, count + 1
         if allocated > self.peak_allocated:
             self.peak_allocated, self._at_peak = allocated, None
+            self._uses_at_peak, self._count_at_peak = self._uses, self._count
         if reserved > self.peak_reserved:
             self.peak_reserved = reserved
         if not self._room:
@@ -35,10 +44,19 @@ class History:
             self._allocated[self._point] = allocated
         if reserved > self._reserved[self._point]:
             self._reserved[self._point] = reserved
+        return self._count
 
-    def remove(self, line: Line, size: int) -> None:
+    def move(self, number: int, size: int, old: Use, new: Use) -> None:
+        """A live allocation turns out to have another use."""
+        was_at_peak = self._at_peak is not None and number <= self._count_at_peak
+        for uses in (self._uses, self._uses_at_peak) if was_at_peak else (self._uses,):
+            uses[old] -= size
+            uses[new] += size
+
+    def remove(self, line: Line, size: int, use: Use = Use.OTHER) -> None:
         if self._at_peak is None:
-            self._at_peak = dict(self._live)
+            self._at_peak, self._uses_at_peak = dict(self._live), dict(self._uses)
+        self._uses[use] -= size
         held, count = self._live[line]
         if count == 1:
             del self._live[line]
@@ -50,6 +68,9 @@ class History:
 
     def at_peak(self) -> list[Allocation]:
         return _ranked(self._live if self._at_peak is None else self._at_peak)
+
+    def by_use(self) -> dict[str, int]:
+        return {use.value: size for use, size in self._uses_at_peak.items()}
 
     def curves(self) -> tuple[list[int], list[int]]:
         """Allocated and reserved memory."""

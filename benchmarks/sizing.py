@@ -1,0 +1,98 @@
+"""Sizing Llamas without values, beside torch's `MemTracker` under `FakeTensorMode`.
+
+Each run is a process of its own, so that none profits from another's caches.
+"""
+
+import json
+import resource
+import runpy
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import placewise
+
+from .timing import Row
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "will_it_fit.py"
+GIB = 1 << 30
+
+
+def two_steps(model: Any, device: str, example: dict[str, Any], tracker: Any = None) -> None:
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)  # CUDA's default
+    if tracker:
+        tracker.track_external(model, optimizer)
+    with tracker or nullcontext():
+        for _ in range(2):
+            tokens = torch.randint(example["VOCABULARY"], (1, example["TOKENS"]), device=device)
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if tracker:
+                tracker.reset_mod_stats()
+
+
+def by_placewise(example: dict[str, Any]) -> dict[str, int]:
+    with placewise.simulate(values=False, memory="1TiB") as simulation:
+        two_steps(example["llama"]("8B").to("cuda", torch.bfloat16), "cuda", example)
+    return simulation.report().memory[0].by_use
+
+
+def by_mem_tracker(example: dict[str, Any]) -> dict[str, int]:
+    """On fake CPU tensors, since backward on fake CUDA ones needs a driver."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.distributed._tools.mem_tracker import MemTracker
+
+    tracker = MemTracker()
+    torch.set_default_dtype(torch.bfloat16)  # A module of fake tensors cannot be cast.
+    with FakeTensorMode():
+        model = example["llama"]("8B")
+        torch.set_default_dtype(torch.float32)
+        two_steps(model, "cpu", example, tracker)
+    peak = tracker.get_tracker_snapshot("peak")[torch.device("cpu")]
+    return {getattr(use, "value", use): size for use, size in peak.items() if use != "Total"}
+
+
+def sharded(example: dict[str, Any]) -> dict[str, int]:
+    with placewise.simulate(model="H100", ranks=64) as simulation:
+        model = example["llama"]("70B")
+        model.gradient_checkpointing_enable()
+        two_steps(example["sharded"](model), "cuda", example)
+    return simulation.report().memory[0].by_use
+
+
+def measured(name: str) -> dict[str, Any]:
+    output = subprocess.check_output([sys.executable, "-m", __spec__.name, name], text=True)
+    result: dict[str, Any] = json.loads(output.splitlines()[-1])
+    uses = ", ".join(f"{use} {size / GIB:.2f}" for use, size in result["peak"].items() if size)
+    print(
+        f"{name}: {result['seconds']:.1f} s after imports, {result['host'] / GIB:.2f} GiB of host "
+        f"memory, a peak of {sum(result['peak'].values()) / GIB:.2f} GiB ({uses})",
+        file=sys.stderr,
+    )
+    return result
+
+
+def rows() -> Iterator[Row]:
+    ours, theirs, large = (
+        measured(run.__name__)["seconds"] for run in (by_placewise, by_mem_tracker, sharded)
+    )
+    yield Row("Sizing two steps of Llama 8B", "`MemTracker`", ours / theirs, ours)
+    yield Row("Sizing two steps of Llama 70B, as one of 64 ranks", "Llama 8B", large / ours, large)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    example = runpy.run_path(str(EXAMPLE))
+    start = time.perf_counter()
+    peak = globals()[sys.argv[1]](example)
+    seconds = time.perf_counter() - start
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    host *= 1 if sys.platform == "darwin" else 1024
+    print(json.dumps({"seconds": seconds, "host": host, "peak": peak}))

@@ -1,0 +1,118 @@
+"""Storages whose values are unknown: small ones hold stand-ins, and large ones hold nothing."""
+
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from placewise._sim.core.machine import current, not_simulated
+from placewise._sim.core.placement import HOST, place_storage
+from placewise._sim.core.stand_ins import TorchPatches
+from placewise._sim.core.torch_private import C
+
+# In elements, so that a cast changes nothing. Token ids and masks matter at greater sizes.
+LARGE = 1 << 18
+_LARGE_INDEX_BYTES = 64 << 20
+_QUANTIZED_WEIGHTS = (torch.int8, torch.uint8)
+# Pages that the system would set swap aside for make `fork`, and so a DataLoader, fail.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+_set = C.TensorBase.set_
+_frombuffer = C._VariableFunctions.frombuffer
+
+
+class Unknown:
+    """The mark of such a storage. Without `held`, its memory is neither read nor written."""
+
+    __slots__ = ("held", "truth")
+
+    def __init__(self, held: bool, truth: bool = False) -> None:
+        self.held = held
+        self.truth = truth  # what its elements stand for, if they are bools
+
+
+HELD = Unknown(held=True)
+ABSENT = {truth: Unknown(held=False, truth=truth) for truth in (False, True)}
+
+
+def mark_of(storage: Any) -> Unknown | None:
+    unknown: Unknown | None = storage.__dict__.get("_placewise_unknown")
+    return unknown
+
+
+def mark(storage: Any, unknown: Unknown | None) -> None:
+    storage._placewise_unknown = unknown
+
+
+def stand_in(dtype: torch.dtype, truth: bool = False) -> int:
+    """1 can be divided by and is no loss at which to stop early. 0 is a valid index."""
+    return truth if dtype == torch.bool else int(dtype.is_floating_point or dtype.is_complex)
+
+
+def is_large(elements: int, dtype: torch.dtype, on_gpu: bool) -> bool:
+    """Whether such a result is given no values, even if those of its inputs are known."""
+    if elements < LARGE:
+        return False
+    if dtype.is_floating_point or dtype.is_complex:
+        return True
+    return on_gpu and (
+        dtype in _QUANTIZED_WEIGHTS or elements * dtype.itemsize > _LARGE_INDEX_BYTES
+    )
+
+
+def elements_in(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many a storage needs."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+
+
+def new_tensor(
+    shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, elements: int, truth: bool
+) -> torch.Tensor:
+    """A tensor of unknown values. Call it below the dispatch mode."""
+    if elements < LARGE:
+        tensor = torch.full((elements,), stand_in(dtype, truth), dtype=dtype, device="cpu")
+        storage, unknown = tensor.untyped_storage(), HELD
+    else:
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+        tensor = _frombuffer(mmap.mmap(-1, elements * dtype.itemsize, flags), dtype=dtype)
+        storage, unknown = tensor.untyped_storage(), ABSENT[truth]
+    mark(storage, unknown)
+    _set(tensor, storage, 0, shape, strides)
+    return tensor
+
+
+def overwritten(tensor: torch.Tensor, truth: bool = False) -> None:
+    """A kernel that was left out would have written to `tensor`."""
+    storage = tensor.untyped_storage()
+    if C.StorageBase.nbytes(storage) >= LARGE * tensor.itemsize:
+        mark(storage, ABSENT[truth])
+    elif mark_of(storage) is None:
+        mark(storage, HELD)
+
+
+def install(patches: TorchPatches) -> None:
+    for name in ("nbytes", "size", "__len__"):
+        patches.wrap(torch.UntypedStorage, name, _size)
+    patches.wrap(torch.UntypedStorage, "resize_", _resize)
+
+
+def _size(original: Any, storage: Any) -> Any:
+    size = storage.__dict__.get("_placewise_size")
+    return original(storage) if size is None else size
+
+
+def _resize(original: Any, storage: Any, size: int) -> Any:
+    """FSDP frees a parameter by resizing its storage to 0. torch resizes only its own memory."""
+    if storage.resizable() or mark_of(storage) is None:
+        return original(storage, size)
+    if size > C.StorageBase.nbytes(storage):
+        raise not_simulated("a storage without values that grows", "Make a new tensor instead.")
+    tag = storage._placewise
+    if tag is not None and tag.index != HOST:
+        current().watchers.allocating(size, tag.index)
+    storage._placewise_size = size
+    if tag is not None:
+        place_storage(storage, tag)
+    return storage

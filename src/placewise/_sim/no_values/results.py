@@ -1,0 +1,137 @@
+"""The shapes, strides and dtypes of an operator's results, from torch's fake tensors.
+
+That is slow, and a model repeats its layers, so each answer is kept.
+"""
+
+import enum
+import functools
+import logging
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses import fake_tensor
+from torch.utils._pytree import tree_map_only
+
+from placewise._sim.core.placement import PLAIN_TYPES, guessing, tensors_in
+from placewise._sim.core.torch_private import Operator
+
+from .memory import elements_in, is_large
+
+_MOST_KEPT = 1 << 14
+
+
+class Layout(NamedTuple):
+    """A new tensor, as the arguments of `new_tensor`."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    elements: int
+
+
+class Given(NamedTuple):
+    """One of the call's own tensors, returned. It has a `layout` if it must grow, as `out=` may."""
+
+    position: int
+    layout: Layout | None
+
+
+class Results(NamedTuple):
+    tree: Any  # the operator's result, with a `Layout` or a `Given` for each tensor
+    large: tuple[bool, bool]  # on the CPU, and on a GPU
+
+
+class Lack(enum.Enum):
+    """Why there are no `Results`."""
+
+    VIEW = enum.auto()  # They share an input's memory, so the operator reads none of it.
+    NUMBER = enum.auto()  # They are Python values, read from a tensor.
+    SHAPE = enum.auto()  # Their shapes depend on values.
+    KERNEL = enum.auto()  # The operator has no fake kernel.
+
+
+_LACKS = {
+    fake_tensor.DataDependentOutputException: Lack.NUMBER,
+    fake_tensor.DynamicOutputShapeException: Lack.SHAPE,
+    fake_tensor.UnsupportedOperatorException: Lack.KERNEL,
+}
+_kept: dict[Hashable, Results | Lack] = {}
+
+
+def results_of(
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], any_float: bool
+) -> Results | Lack:
+    """With `any_float`, the values of Python floats change no shape. Raises for a bad call."""
+    key = op, _key(args, any_float), (kwargs and (*kwargs, _key(kwargs.values(), any_float))) or ()
+    found = _kept.get(key)
+    if found is None:
+        if len(_kept) == _MOST_KEPT:
+            _kept.clear()
+        found = _kept[key] = _worked_out(op, args, kwargs)
+    return found
+
+
+def _key(values: Iterable[Any], any_float: bool) -> tuple[Any, ...]:
+    key: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in PLAIN_TYPES or issubclass(kind, torch.Tensor):
+            key += value.shape, value.stride(), value.dtype
+        elif kind is list or kind is tuple:
+            key.append(_key(value, any_float))
+        elif (kind is float and any_float) or kind is torch.Generator:
+            key.append(kind)
+        else:
+            key += kind, value
+    return tuple(key)
+
+
+@functools.cache
+def _fake_mode() -> Any:
+    return fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
+
+
+def _worked_out(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Results | Lack:
+    def fake(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+
+    log = logging.getLogger(fake_tensor.__name__)  # It would repeat each error that it raises.
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with guessing(None), _fake_mode(), torch.no_grad():
+            args = tree_map_only(torch.Tensor, fake, list(args))
+            kwargs = {name: tree_map_only(torch.Tensor, fake, it) for name, it in kwargs.items()}
+            given = tensors_in((*args, *kwargs.values()))
+            shapes = [tensor.shape for tensor in given]
+            result = op(*args, **kwargs)
+    except tuple(_LACKS) as error:
+        return _LACKS[type(error)]
+    finally:
+        log.disabled = was_disabled
+    return _described(result, given, shapes)
+
+
+def _described(result: Any, given: list[torch.Tensor], shapes: list[torch.Size]) -> Results | Lack:
+    positions = {id(tensor): position for position, tensor in enumerate(given)}
+    memory = {tensor.untyped_storage()._cdata for tensor in given}
+    made = [tensor for tensor in tensors_in([result]) if id(tensor) not in positions]
+    if any(tensor.layout != torch.strided or tensor.is_nested for tensor in made):
+        return Lack.KERNEL
+    if any(tensor.untyped_storage()._cdata in memory for tensor in made):
+        return Lack.VIEW
+    layouts: list[Layout] = []
+
+    def leaf(tensor: torch.Tensor) -> Layout | Given:
+        position = positions.get(id(tensor))
+        if position is not None and tensor.shape == shapes[position]:
+            return Given(position, None)
+        shape, strides = tuple(tensor.shape), tensor.stride()
+        layouts.append(Layout(shape, strides, tensor.dtype, elements_in(shape, strides)))
+        return layouts[-1] if position is None else Given(position, layouts[-1])
+
+    tree = tree_map_only(torch.Tensor, leaf, result)
+    on_cpu, on_gpu = (
+        any(is_large(it.elements, it.dtype, gpu) for it in layouts) for gpu in (False, True)
+    )
+    return Results(tree, (on_cpu, on_gpu))
