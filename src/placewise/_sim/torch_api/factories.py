@@ -118,6 +118,8 @@ def _from_data(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args = (*args, kwargs.pop(key))
     if len(args) <= position:
         return func(*args, **kwargs)
+    if name == "asarray" and type(args[0]).__name__ == "PyCapsule":  # It may name a GPU.
+        args = (C._from_dlpack(args[0]), *args[1:])
     data = args[position]
     target, on_cpu = _target(kwargs, args[0])
 
