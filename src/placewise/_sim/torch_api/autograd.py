@@ -43,6 +43,7 @@ def install(patches: TorchPatches) -> None:
     def bound_apply(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         return apply.__get__(None, cls)(*args, **kwargs)
 
+    bound_apply.__name__ = "apply"  # by which Dynamo knows it under another name
     patches.set(Function, "apply", classmethod(wrapping(bound_apply, _apply)))
     for name in ("apply", "apply_boxed"):
         if hasattr(BackwardCFunction, name):
