@@ -15,6 +15,7 @@ class Regression(nn.Module):
         self.computed = set()
 
     def forward(self, features, labels):
+        STREAMS[:] = [torch.cuda.Stream()]
         predictions = self.layers(features)
         self.computed.add(f"{predictions.dtype} on {predictions.device}")
         return {"loss": nn.functional.mse_loss(predictions.float(), labels)}
@@ -25,6 +26,7 @@ FEATURES = torch.randn(64, 4)
 LABELS = FEATURES.sum(1, keepdim=True)
 ROWS = [{"features": x, "labels": y} for x, y in zip(FEATURES, LABELS, strict=True)]
 MODEL = Regression()
+STREAMS = []  # While the program has one, all that the trainer does is watched for races.
 EPOCHS, BATCH, RATE = 8, 8, 0.02
 
 
@@ -64,15 +66,17 @@ def lightning():
     trainer = lightning.Trainer(
         accelerator="gpu", devices=2, precision="16-mixed", max_epochs=EPOCHS, logger=False
     )
-    trainer.fit(Module(), DataLoader(ROWS, BATCH))
+    trainer.fit(Module(), DataLoader(ROWS, BATCH, pin_memory=True))
 
 
 def accelerate():
-    from accelerate import Accelerator
+    from accelerate import Accelerator, DataLoaderConfiguration
 
-    accelerator = Accelerator()
+    accelerator = Accelerator(dataloader_config=DataLoaderConfiguration(non_blocking=True))
     model, optimizer, loader = accelerator.prepare(
-        MODEL, torch.optim.Adam(MODEL.parameters(), RATE), DataLoader(ROWS, BATCH, shuffle=True)
+        MODEL,
+        torch.optim.Adam(MODEL.parameters(), RATE),
+        DataLoader(ROWS, BATCH, shuffle=True, pin_memory=True),
     )
     for _ in range(EPOCHS):
         for batch in loader:
@@ -99,6 +103,7 @@ def transformers():
         learning_rate=RATE,
         lr_scheduler_type="constant",
         report_to="none",
+        accelerator_config={"non_blocking": True},
     )
     trainer = Trainer(MODEL, arguments, train_dataset=ROWS, eval_dataset=ROWS)
     trainer.train()
