@@ -77,6 +77,12 @@ def test_random_operators_advance_as_in_eager_mode():
     assert torch.equal(work(), expected[2])
 
 
+def test_a_new_seed_cannot_be_captured():
+    x = gpu(1.0)
+    with pytest.raises(RuntimeError, match="only if new seed is the same"):
+        captured(lambda: (x + 1, torch.manual_seed(torch.initial_seed() // 2 + 3), x.normal_()))
+
+
 class Recomputed(nn.Module):
     def __init__(self):
         super().__init__()

@@ -80,6 +80,18 @@ def test_a_refill_that_torch_does_not_see_is_found_at_the_next_sync():
         torch.cuda.synchronize()
 
 
+@pytest.mark.parametrize(
+    "read", ["a.sum()", "a[0]", "a + 1", "a.tolist()", "str(a)", "np.mean(a)", "np.asarray(r)"]
+)
+def test_an_array_may_be_taken_early_but_not_read(read):
+    given = {**names(), "np": pytest.importorskip("numpy")}
+    exec("r = x.to('cpu', non_blocking=True); a = r.numpy(); a.shape, a[:2]", given)
+    with pytest.raises(RuntimeError, match=r"^Race: NumPy"):
+        exec(read, given)
+    torch.cuda.synchronize()
+    assert str(eval(read, given)) == str(eval(read, {**given, "a": given["r"].numpy()}))
+
+
 def test_pageable_memory_is_read_at_once():
     buffer = torch.zeros(4)
     sent = buffer.cuda(non_blocking=True)

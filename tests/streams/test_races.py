@@ -195,8 +195,6 @@ def test_a_pinning_data_loader_raises_no_alarm_and_is_soon_unwatched(workers):
     assert train(loader(num_workers=workers)) == train(loader())
     for x, _ in loader():
         x.cuda(non_blocking=True).sum()
-    del x
-    torch.ones(1, device="cuda").sum()
     assert not current().watchers
 
 

@@ -75,6 +75,10 @@ class Watcher:
         `flagged`: sync debug mode sees it.
         """
 
+    def exported(self, tensor: torch.Tensor, array: Any) -> Any:
+        """A CPU tensor is handed to NumPy. Give the array that the program is to get."""
+        return array
+
     def backward_began(self) -> None:
         """This thread hands over to autograd's engine."""
 
@@ -127,6 +131,11 @@ class Watchers(tuple[Watcher, ...]):
     def waited(self, what: str, index: int, flagged: bool) -> None:
         for watcher in self:
             watcher.waited(what, index, flagged)
+
+    def exported(self, tensor: torch.Tensor, array: Any) -> Any:
+        for watcher in self:
+            array = watcher.exported(tensor, array)
+        return array
 
     def backward_began(self) -> None:
         for watcher in self:

@@ -44,6 +44,12 @@ _PAGEABLE = Refusal(  # cuda/Copy.cu
     fix="make the GPU tensor before the capture, and read results after a replay",
     misplaced=False,
 )
+_RESEEDED = Refusal(  # cuda/CUDAGeneratorImpl.cpp
+    "CUDAGeneratorImpl::set_current_seed can be called during stream capture only if new seed is "
+    "the same as the original seed.",
+    fix="seed the generator before a replay, and not inside the capture",
+    misplaced=False,
+)
 
 
 class Capture(Watcher):
@@ -55,6 +61,8 @@ class Capture(Watcher):
         self._made: dict[Buffer, int] = {}  # with the byte that stands for "not computed"
         self._unexplained: weakref.WeakSet[Any] = weakref.WeakSet()  # storages with no maker
         self._running: dict[Call, tuple[int, int]] = {}  # the nodes so far, a generator's position
+        defaults: Sequence[Any] = machine.part(default_generators)
+        self._seeds = {generator._cdata: generator.initial_seed() for generator in defaults}
         machine.watch(self)
 
     def close(self) -> None:
@@ -153,7 +161,12 @@ class Capture(Watcher):
         generator: Any = call["generator"] or self._machine.part(default_generators)[call.index]
         if generator._cdata not in self.recording.draws:
             self.recording.draws[generator._cdata] = Draws(generator)
-        return self.recording.draws[generator._cdata]
+        draws = self.recording.draws[generator._cdata]
+        if generator.initial_seed() != self._seeds.setdefault(
+            generator._cdata, generator.initial_seed()
+        ):
+            refuse(_RESEEDED)
+        return draws
 
     # Memory
 

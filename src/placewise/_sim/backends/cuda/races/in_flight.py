@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from placewise._sim.core.events import Copy
 from placewise._sim.core.frames import Site
+from placewise._sim.core.placement import HOST, home_of
 
 from .history import Access
 
@@ -32,6 +34,13 @@ class _Flight:
         return zlib.crc32(ctypes.string_at(storage.data_ptr() + region.start, size))
 
 
+def is_followed(copy: Copy) -> bool:
+    """Every download is. Of an upload, `is_worth_following` has just been asked."""
+    if copy.source != HOST or copy.read is None:
+        return True
+    return getattr(home_of(copy.read), "_placewise_followed", True)
+
+
 class InFlight:
     def __init__(self) -> None:
         self._flights: list[_Flight] = []
@@ -42,7 +51,12 @@ class InFlight:
         """Of an upload: one of the first from its line, or from a buffer that is used again."""
         self._uploads[site] += 1
         storage._placewise_uploads = uses = getattr(storage, "_placewise_uploads", 0) + 1
-        return self._uploads[site] <= _UPLOADS_FOLLOWED or 1 < uses <= _UPLOADS_FOLLOWED
+        worth = self._uploads[site] <= _UPLOADS_FOLLOWED or 1 < uses <= _UPLOADS_FOLLOWED
+        storage._placewise_followed = worth
+        return worth
+
+    def is_filling(self, storage: Any) -> bool:
+        return any(it.storage() is storage and it.access.writes for it in self._flights)
 
     def add(self, storage: Any, access: Access, is_upload: bool = False) -> None:
         flight = _Flight(weakref.ref(storage), access, None)

@@ -15,16 +15,17 @@ from placewise._sim.analysis.transfers import Traffic
 from placewise._sim.aten.syncs import copies_of
 from placewise._sim.core.call import Call
 from placewise._sim.core.events import Copy, Launch, Watcher
-from placewise._sim.core.frames import Site, user_site, where
+from placewise._sim.core.frames import Site, direct_site, user_site, where
 from placewise._sim.core.machine import Machine, current
 from placewise._sim.core.placement import HOST, Placement, device_at, home_of
 from placewise._sim.core.refusal import refuse
+from placewise._sim.core.torch_private import unseen
 from placewise._sim.torch_api.transfers import is_pinned
 
 from .backward import BackwardStreams
 from .capturing import Streams, captures
 from .history import Access, History, Race, accesses
-from .in_flight import InFlight
+from .in_flight import InFlight, is_followed
 from .order import Mark, Order, Queue, is_nccl
 from .uses import Use, is_asynchronous, is_dense, may_sync, new_tensors, touches_values, uses_of
 from .wording import refusal_for
@@ -146,8 +147,22 @@ class Races(Watcher):
         return any(not _is_on_host(home_of(t)) or self._history.knows(home_of(t)) for t in tensors)
 
     def calling(self, name: str, tensors: list[torch.Tensor]) -> None:
-        if name in ("numpy", "tolist"):  # They reach no operator that reads.
+        if name == "tolist":  # It reaches no operator that reads.
             self._on_host(name, [Use(tensors[0], writes=False)])
+
+    def exported(self, tensor: torch.Tensor, array: Any) -> Any:
+        def check() -> None:
+            with unseen():
+                self._on_host("NumPy", [Use(tensor, writes=False)])
+
+        if not self._in_flight.is_filling(home_of(tensor)):
+            return array
+        if direct_site() is None:  # NumPy itself asks, so as to read.
+            check()
+            return array
+        from .arrays import awaited
+
+        return awaited(array, check)
 
     def operating_on_host(self, call: Call) -> None:
         if call.signature.namespace == "aten":
@@ -219,9 +234,8 @@ class Races(Watcher):
             return
         later = is_asynchronous(copy)
         # Pageable memory is read at once. A copy to it returns only when it is done.
-        self.run(
-            name, queue, [use for use, at in uses if at != HOST or is_pinned(use.tensor)], later
-        )
+        by_gpu = [use for use, at in uses if at != HOST or is_pinned(use.tensor)]
+        self.run(name, queue, by_gpu, in_flight=later and is_followed(copy))
         if not (later or (copy.non_blocking and copy.source == HOST)):
             self.waited(name, queue[0], flagged=True)
 
