@@ -12,18 +12,19 @@ demo: $(VENV)/.demo
 	@$(BIN)/placewise run examples/caught_bug.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -m "not slow" -rfEs $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" -n auto --dist loadfile -rfEs $(ARGS)
 
 test-slow: $(VENV)/.dev
-	$(BIN)/python -m pytest -m slow -rfEs --ignore tests/sim/test_sweeps.py $(ARGS)
+	$(BIN)/python -m pytest -m "slow and not sweep" -rfEs $(ARGS)
 
 sweeps: $(VENV)/.dev
-	$(BIN)/python -m pytest -rfEsP tests/sim/test_sweeps.py $(ARGS)
+	$(BIN)/python -m pytest -m sweep -rfEsP $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,6 +1,7 @@
 """The note names each tensor and its line, and offers a fix only on evidence."""
 
 import inspect
+import os
 import traceback
 
 import pytest
@@ -130,7 +131,8 @@ def test_no_frame_of_ours_is_in_a_traceback(call):
     with pytest.raises(RuntimeError) as caught:
         call()
     files = [frame.filename for frame in traceback.extract_tb(caught.value.__traceback__)]
-    assert __file__ in files and not [file for file in files if "_sim" in file]
+    ours = os.path.join(os.path.dirname(placewise.__file__), "")
+    assert __file__ in files and not [file for file in files if file.startswith(ours)]
 
 
 def test_a_warning_from_torch_names_the_callers_line():

@@ -70,7 +70,7 @@ class Ledger:
     ) -> None:
         """Charge a GPU for a storage that is new, or has a new device or size.
 
-        `weight` is what CUDA would need in its place. With `late`, the charge waits for the next
+        `weight` is what a GPU would need in its place. With `late`, the charge waits for the next
         use of the books, and so follows whatever is freed until then.
         """
         if index >= len(self._allocators):  # From an earlier simulation, and about to be refused.
@@ -164,7 +164,7 @@ class Ledger:
             self._postponed.popleft()()
 
     def _charge(self, holder: _Holder, request: int, line: Line, old: _Holder | None) -> None:
-        """As in CUDA's resize, the new block is taken before the old one is given up."""
+        """As on a GPU, the new block is taken before the old one is given up."""
         if request and holder() is not None:
             index = holder.index
             allocator = self._allocators[index]

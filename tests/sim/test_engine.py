@@ -1,0 +1,71 @@
+"""The engine shows its own faults, and keeps to its layers."""
+
+import dataclasses
+import sys
+
+import pytest
+import torch
+
+import placewise
+from placewise._sim.core.stand_ins import Handlers, TorchPatches
+from placewise._sim.dispatch.plans import plans
+
+
+@pytest.mark.parametrize("typo", [AttributeError, IndexError, TypeError])
+def test_a_fault_in_a_rule_is_raised(simulation, monkeypatch, typo):
+    def rule(*tensors):
+        raise typo("in the rule")
+
+    plan = plans[torch.atan2]
+    faulty = dataclasses.replace(plan, simple=False, needs=plan.needs._replace(rule=rule))
+    monkeypatch.setitem(plans, torch.atan2, faulty)
+    x = torch.ones(2, device="cuda")
+    with pytest.raises(typo, match="in the rule"):
+        torch.atan2(x, x)
+
+
+def test_a_second_handler_for_a_name_is_an_error():
+    handlers, patches = Handlers(), TorchPatches()
+    handlers("add")(print)
+    patches.handle(handlers)
+    with pytest.raises(ValueError, match="add"):
+        patches.handle(handlers)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("text", ["not supported on CPU", "\"exp\" not implemented for 'Half'"])
+def test_a_hook_runs_once_whatever_its_error_says(simulation, text, dtype):
+    calls = []
+
+    def pack(tensor):
+        calls.append(tensor)
+        raise RuntimeError(text)
+
+    x = torch.ones(2, device="cuda", dtype=dtype, requires_grad=True)
+    with (
+        torch.autograd.graph.saved_tensors_hooks(pack, print),
+        pytest.raises(RuntimeError) as error,
+    ):
+        x.exp()
+    assert (str(error.value), len(calls)) == (text, 1)
+
+
+def test_what_starts_before_torch_loads_no_torch(python):
+    modules = "options errors patches import_hooks report.output children.delivery run.program"
+    imports = "; ".join(f"import placewise._sim.{name}" for name in modules.split())
+    done = python("-c", f"{imports}; import placewise._cli, sys; print('torch' in sys.modules)")
+    assert done.stdout == "False\n", done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not torch.version.cuda, reason="needs a CUDA build")
+def test_each_function_that_is_provided_for_cpu_builds_exists_in_a_cuda_build(monkeypatch):
+    """Or a new name for it in torch would go unnoticed."""
+    provide, absent = TorchPatches.provide, []
+
+    def spy(self, owner, name, function):
+        absent.extend([] if hasattr(owner, name) else [name])
+        provide(self, owner, name, function)
+
+    monkeypatch.setattr(TorchPatches, "provide", spy)
+    with placewise.simulate():
+        assert absent == ["_get_device_properties"]  # C++ adds it when the driver starts.
