@@ -71,8 +71,7 @@ def _numpy(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             fix = "call .cpu() on it first, or .item() if it is one number"
             refuse(Refusal(message, operands_of("self", tensor), TypeError, fix))
         tensor = move(tensor, torch.device("cpu"))
-    current().watchers.calling("numpy", [tensor])
-    return func(tensor, *args[1:], **kwargs)
+    return current().watchers.exported(tensor, func(tensor, *args[1:], **kwargs))
 
 
 @handles("tolist")
