@@ -68,6 +68,16 @@ def test_sampling_in_half_precision():
     assert_close(torch.distributions.Dirichlet(shape).sample().sum().item(), 1.0, atol=0.01, rtol=0)
 
 
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_complex32_trains_through_a_broadcast():
+    pairs = torch.ones(3, 2, dtype=torch.half, device="cuda", requires_grad=True)
+    numbers = torch.view_as_complex(pairs)
+    torch.view_as_real(numbers[:1] + numbers).sum().backward()
+    assert pairs.grad.tolist() == [[4, 4], [1, 1], [1, 1]]
+    with pytest.raises(NotImplementedError, match="not implemented for 'ComplexHalf'"):
+        numbers.cumsum(0)
+
+
 def test_lu_without_pivots_and_svd_drivers():
     matrix = torch.tensor([[1.0, 2.0], [3.0, 4.0]], device="cuda")
     _, lower, upper = torch.linalg.lu(matrix, pivot=False)

@@ -5,6 +5,11 @@ import re
 # The sample's name and the fault, as patterns, and the reason.
 GAPS = [
     ("jiterator.*", ".*NotSimulatedError", "jiterator compiles CUDA source"),
+    (
+        "add|sub|mul|sgn|where|block_diag|masked_fill|index_fill|index_put|repeat_interleave",
+        "refuses torch.complex32: .*(sum|div)_cpu",
+        "backward of some operators on complex32 leaves",
+    ),
     ("linalg.eig", ".*is ill-defined", "the gradient of a sum of eigenvectors is ill-defined"),
     ("narrow_copy", "other words", "narrow_copy words a bad dimension as the CPU does"),
 ]

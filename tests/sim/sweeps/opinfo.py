@@ -63,7 +63,13 @@ def is_excused(op, test):
 def samples(op, dtype, **options):
     torch.manual_seed(0)
     for sample in op.sample_inputs(str(GPU), dtype, **options):
-        yield (sample.input, *sample.args), sample.kwargs
+        yield (sample.input, *sample.args), tree_map(as_leaf, sample.kwargs)
+
+
+def as_leaf(value):
+    """The samples' views are made under `no_grad`, and would get no gradient."""
+    is_view = isinstance(value, torch.Tensor) and value.requires_grad and value._is_view()
+    return value.detach().requires_grad_() if is_view else value
 
 
 def expected_device(args, kwargs):

@@ -34,7 +34,8 @@ def run(call: Call, tensors: list[torch.Tensor]) -> Any:
     signature = call.signature
     if (result := current().backend.compute(call, tensors)) is not NotImplemented:
         return result
-    if signature.name in _HEAVY and not signature.outputs and tensors[0].dtype in HALVES:
+    heavy = signature.name in _HEAVY and not signature.outputs and tensors[0].dtype in HALVES
+    if heavy and current().options.values:
         dtype = tensors[0].dtype
         is_attention = signature.name.startswith("_scaled")  # whose logsumexp is float32 anyway
         if is_attention or all(t.dtype == dtype and t.layout == torch.strided for t in tensors):

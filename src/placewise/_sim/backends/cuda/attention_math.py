@@ -1,10 +1,12 @@
 """The values of fused attention and of its gradients, computed in float32."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+_MOST_SCORES = 1 << 19
 _aten = torch.ops.aten
 
 
@@ -27,21 +29,30 @@ class Problem(NamedTuple):
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     """The output, and the logsumexp of each row of scores."""
-    query, key, value = inputs = _inputs(problem)
+    inputs = _inputs(problem)
     if _cpu_has_kernel(problem):
         kernel = _aten._scaled_dot_product_flash_attention_for_cpu.default
         causal, bias = _mask(problem)
         output, logsumexp = kernel(*inputs, 0.0, causal, attn_mask=bias, scale=problem.scale)
         return output, logsumexp
-    scores = _scores(problem, query, key)
-    return (_aten._safe_softmax(scores, -1) * _kept(problem, scores)) @ value, scores.logsumexp(-1)
+    parts = [_by_formula(part) for _, part in _parts(problem, inputs)]
+    output, logsumexp = map(_joined, zip(*parts, strict=True))
+    return output, logsumexp
+
+
+def _by_formula(problem: Problem) -> tuple[Tensor, Tensor]:
+    scores = _scores(problem)
+    weights = _aten._safe_softmax(scores, -1)
+    # The largest weight is exp(largest score - logsumexp), which spares a second pass of exp.
+    logsumexp = scores.amax(-1) - weights.amax(-1).log() if scores.size(-1) else scores.sum(-1)
+    return _dropped(problem, weights)[0] @ problem.value, logsumexp.nan_to_num(0)
 
 
 def backward(
     problem: Problem, gradient: Tensor, output: Tensor, logsumexp: Tensor, of_bias: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of the query, the key, the value and, if asked, the bias."""
-    query, key, value = inputs = _inputs(problem)
+    inputs = _inputs(problem)
     gradient, d_scores = gradient.float(), None
     if _cpu_has_kernel(problem) and not of_bias:
         kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -52,14 +63,42 @@ def backward(
             gradient, *inputs, *saved, 0.0, causal, attn_mask=bias, scale=problem.scale
         )
     else:
-        weights = _aten._safe_softmax(_scores(problem, query, key), -1)
-        kept = _kept(problem, weights)
-        d_value = (weights * kept).mT @ gradient
-        d_weights = (gradient @ value.mT) * kept
-        d_scores = weights * (d_weights - (d_weights * weights).sum(-1, keepdim=True))
-        d_query, d_key = (d_scores @ key) * _scale(problem), (d_scores.mT @ query) * _scale(problem)
-    d_key, d_value = _by_group(d_key, problem.key), _by_group(d_value, problem.value)
-    return d_query, d_key, d_value, d_scores if of_bias else None
+        parts = [
+            _backward_by_formula(part, gradient[rows], of_bias)
+            for rows, part in _parts(problem, inputs)
+        ]
+        d_query, d_key, d_value, *rest = map(_joined, zip(*parts, strict=True))
+        d_scores = rest[0] if of_bias else None
+    return d_query, _by_group(d_key, problem.key), _by_group(d_value, problem.value), d_scores
+
+
+def _backward_by_formula(problem: Problem, gradient: Tensor, of_bias: bool) -> list[Tensor]:
+    query, key, value = problem[:3]
+    weights = _aten._safe_softmax(_scores(problem), -1)
+    dropped, d_weights = _dropped(problem, weights, gradient @ value.mT)
+    d_scores = _aten._softmax_backward_data(d_weights, weights, -1, torch.float32)
+    d_query, d_key = (d_scores @ key) * _scale(problem), (d_scores.mT @ query) * _scale(problem)
+    return [d_query, d_key, dropped.mT @ gradient, *[d_scores] * of_bias]
+
+
+def _parts(problem: Problem, inputs: tuple[Tensor, ...]) -> Iterator[tuple[slice, Problem]]:
+    """The batch in parts whose scores fit the processor's cache."""
+    (batch, heads, queries, _), bias = inputs[0].shape, problem.bias
+    step = max(1, _MOST_SCORES // max(1, heads * queries * inputs[1].size(2)))
+    for start in range(0, max(batch, 1), step):
+        rows = slice(start, start + step)
+        query, key, value = (tensor[rows] for tensor in inputs)
+        part = problem._replace(query=query, key=key, value=value, seed=problem.seed + start)
+        yield (
+            rows,
+            part
+            if bias is None or bias.dim() < 4 or len(bias) == 1
+            else part._replace(bias=bias[rows]),
+        )
+
+
+def _joined(parts: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat(parts) if parts[1:] else parts[0]
 
 
 def _inputs(problem: Problem) -> tuple[Tensor, ...]:
@@ -106,14 +145,22 @@ def _bias(problem: Problem) -> Tensor | None:
     return torch.where(seen, 0.0 if bias is None else bias, -torch.inf).float()
 
 
-def _scores(problem: Problem, query: Tensor, key: Tensor) -> Tensor:
-    scores, bias = (query * _scale(problem)) @ key.mT, _bias(problem)
+def _scores(problem: Problem) -> Tensor:
+    scores, bias = (problem.query * _scale(problem)) @ problem.key.mT, _bias(problem)
     return scores if bias is None else scores.add_(bias)
 
 
-def _kept(problem: Problem, scores: Tensor) -> Tensor | float:
-    """What dropout multiplies the weights by. Backward draws it again from the seed."""
-    if problem.dropout in (0, 1):
-        return 1.0 - problem.dropout
-    chance, generator = 1 - problem.dropout, torch._C.Generator().manual_seed(problem.seed)
-    return scores.new_empty(scores.shape).bernoulli_(chance, generator=generator).div_(chance)
+def _dropped(problem: Problem, *weights: Tensor) -> tuple[Tensor, ...]:
+    """Each after dropout, with the mask that the seed gives in forward and in backward.
+
+    One draw of 64 bits serves four weights, which is several times quicker than `bernoulli_`.
+    """
+    if not problem.dropout:
+        return weights
+    count, generator = weights[0].numel(), torch._C.Generator().manual_seed(problem.seed)
+    draws = weights[0].new_empty(count // 4 + 1, dtype=torch.int64)
+    draws = draws.random_(-(2**63), None, generator=generator).view(torch.int16)[:count]
+    kept = draws.view_as(weights[0]).float().ge_(problem.dropout * 2**16 - 2**15)
+    if problem.dropout < 1:
+        kept /= 1 - problem.dropout
+    return tuple(each * kept for each in weights)

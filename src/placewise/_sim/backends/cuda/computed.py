@@ -101,10 +101,10 @@ def _hooks_muted() -> Any:
 
 
 def _cuda_only_dtype(call: Call, tensors: list[Tensor]) -> torch.dtype | None:
-    listed = CUDA_ONLY.get(call.signature.stem, ())
-    for dtype in (*(tensor.dtype for tensor in tensors), call.kwargs.get("dtype")):
-        if dtype is torch.complex32 or dtype in listed:
-            return dtype
+    if listed := CUDA_ONLY.get(call.signature.stem):
+        for dtype in (call.kwargs.get("dtype"), *(tensor.dtype for tensor in tensors)):
+            if dtype in listed:
+                return dtype
     return None
 
 

@@ -10,6 +10,7 @@ from placewise._sim.core.refusal import refuse
 from placewise._sim.core.stand_ins import Handlers, TorchPatches
 from placewise._sim.core.torch_private import C, undispatched
 from placewise._sim.dispatch.calls import run
+from placewise._sim.dispatch.cpu_kernels import note_half_graph
 
 _KINDS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
 _NARROW = (torch.float16, torch.bfloat16, torch.complex32)
@@ -36,6 +37,7 @@ def _transform(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         )
     wide = run(C.TensorBase.to, (signal, torch.promote_types(signal.dtype, torch.float32)), {})
     result = run(C.TensorBase.to, (run(func, (wide, *args[1:]), options), expected.dtype), {})
+    note_half_graph(result)
     out = kwargs.get("out")
     return result if out is None else out.resize_(result.shape).copy_(result)
 
@@ -48,7 +50,9 @@ def _short_time(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     wide = (run(C.TensorBase.float, (a,), {}) if isinstance(a, torch.Tensor) else a for a in args)
     result = run(func, tuple(wide), kwargs)
     dtype = torch.complex32 if result.is_complex() else torch.float16
-    return run(C.TensorBase.to, (result, dtype), {})
+    result = run(C.TensorBase.to, (result, dtype), {})
+    note_half_graph(result)
+    return result
 
 
 def _require_powers_of_two(sizes: list[int], signal: torch.Tensor) -> None:

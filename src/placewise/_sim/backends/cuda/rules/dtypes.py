@@ -14,7 +14,8 @@ from .limits.row import Watch, no_dtype
 
 _BOOL = frozenset({torch.bool})
 _FLOAT8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
-_NOT_IN_BLAS = INTEGERS | _FLOAT8 | {torch.complex32}
+_COMPLEX32 = frozenset({torch.complex32})
+_NOT_IN_BLAS = INTEGERS | _FLOAT8 | _COMPLEX32
 
 # By aten operator: the kernel's name in CUDA's message, and the dtypes that it lacks.
 _LACKING: dict[str, tuple[str, frozenset[torch.dtype]]] = {
@@ -48,9 +49,11 @@ WATCHES = [
     Watch(" ".join(PRODUCTS), _NOT_IN_BLAS),
     Watch("max_pool2d max_pool3d avg_pool1d", INTEGERS),
     Watch("special_gammainc special_gammaincc", HALVES),
+    # These make complex32 tensors, and so have backward take the exact path, which can sum them.
+    Watch("view_as_complex complex", frozenset({torch.float16})),
 ]
 
-# The dtypes that only CUDA has. An operator that is in neither table may have complex32 too.
+# The dtypes that only CUDA has.
 CUDA_ONLY: dict[str, frozenset[torch.dtype]] = {
     **dict.fromkeys(
         """
@@ -65,7 +68,15 @@ CUDA_ONLY: dict[str, frozenset[torch.dtype]] = {
     # CUDA reads their numbers as float32, where the CPU wants them to fit the tensor's dtype.
     **dict.fromkeys("add sub rsub clamp clamp_min clamp_max hardtanh".split(), HALVES),
     "histc": INTEGERS,
-    **dict.fromkeys(("abs", "trace"), _BOOL),
+    "abs": _BOOL,
+    "trace": _BOOL | _COMPLEX32,
+    **dict.fromkeys(
+        """
+        acos acosh angle asin asinh atan atanh cos cosh cumprod div equal exp flip lerp log
+        logaddexp pow prod rsqrt sigmoid sigmoid_backward sin sinh sqrt sum tan tanh tanh_backward
+        """.split(),
+        _COMPLEX32,
+    ),
 }
 
 
