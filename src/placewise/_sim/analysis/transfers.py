@@ -15,7 +15,6 @@ from placewise._sim.core.placement import HOST, device_at
 from placewise._sim.report.entries import Transfer, Wait
 from placewise._sim.report.merge import ranked_transfers, ranked_waits
 
-_FLAGGED = "called a synchronizing CUDA operation"  # c10/cuda/CUDAFunctions.cpp
 _WARN, _RAISE = 1, 2
 
 
@@ -27,7 +26,7 @@ class Traffic(Watcher):
     """One torch call is at most one wait, however often it stops. In backward, each counts."""
 
     def __init__(self, machine: Machine) -> None:
-        self.debug_mode = 0
+        self.debug_mode, self._complaint = 0, ""
         self._machine = machine
         self._muted = _Muted()
         self.clear()
@@ -37,8 +36,8 @@ class Traffic(Watcher):
         self._transfers: dict[Line, list[int]] = {}  # count, bytes to a GPU, bytes to the CPU
         self._waits: dict[tuple[Line, str], int] = {}
 
-    def set_debug_mode(self, mode: int) -> None:
-        self.debug_mode = mode
+    def set_debug_mode(self, mode: int, complaint: str) -> None:
+        self.debug_mode, self._complaint = mode, complaint
         self._machine.watch(self, on=bool(mode) or self._machine.options.record)
 
     def transfers(self) -> list[Transfer]:
@@ -97,8 +96,8 @@ class Traffic(Watcher):
             with self._lock:
                 self._waits[key] = self._waits.get(key, 0) + 1
         if flagged and self.debug_mode == _WARN:
-            warnings.warn(_FLAGGED, stacklevel=user_stacklevel())
+            warnings.warn(self._complaint, stacklevel=user_stacklevel())
         elif flagged and self.debug_mode == _RAISE:
-            error = RuntimeError(_FLAGGED)
+            error = RuntimeError(self._complaint)
             error.add_note(f"placewise: the host waited for {device_at(index)}: {what}.")
             raise error

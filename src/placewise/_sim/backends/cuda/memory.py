@@ -28,6 +28,7 @@ _UNSUPPORTED = {
         _cuda_cudaHostAllocator
     """,
 }
+_SYNCED = "called a synchronizing CUDA operation"  # c10/cuda/CUDAFunctions.cpp
 _HOST_STATISTICS = "allocations active_requests allocated_bytes active_bytes".split()
 
 
@@ -192,4 +193,4 @@ def _set_sync_debug_mode(mode: int) -> None:
         raise RuntimeError("invalid argument to set_sync_debug_mode")
     if not 0 <= mode <= 2:
         raise RuntimeError("invalid value of debug_mode, expected one of 0,1,2")
-    current().part(Traffic).set_debug_mode(mode)
+    current().part(Traffic).set_debug_mode(mode, _SYNCED)
