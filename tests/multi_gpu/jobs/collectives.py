@@ -347,7 +347,9 @@ def check_ddp_and_functional_calls_on_a_shared_gpu():
 def check_calls_that_do_not_match():
     with pytest.raises(dist.DistBackendError, match=r"collectives.py:\d+\) calls all_reduce of 2"):
         dist.all_reduce(zeros(2 if RANK == 1 else 3))
-    with pytest.raises(dist.DistBackendError, match="calls barrier"):
+    with pytest.raises(
+        dist.DistBackendError, match=r"(?s)rank 0  calls barrier at .*rank 2  calls broad"
+    ):
         dist.barrier(device_ids=[RANK]) if RANK == 0 else dist.broadcast(zeros(1), src=1)
     if RANK != 2:
         with pytest.raises(dist.DistBackendError, match=r"sends 16 bytes, but rank 1 .* expects 4"):

@@ -237,8 +237,13 @@ class Operation:
     def _judge(self, headers: dict[int, Header]) -> None:
         rank, names = self.communicator.rank, self.communicator.names
         refuse(rules.shared_gpu({**headers, rank: self._header}, rank, names, self._operands))
+        table = ""
+        if len(headers) > 2 and any(header.call != self.step.call for header in headers.values()):
+            calls = {names[p]: hangs.called(it.call, it.site) for p, it in sorted(headers.items())}
+            table = "".join(f"\n  rank {name}  calls {call}" for name, call in calls.items())
         for peer, header in headers.items():
-            refuse(rules.disagreement(self._end_for(peer)[0], names[rank], header, names[peer]))
+            own = self._end_for(peer)[0]
+            refuse(rules.disagreement(own, names[rank], header, names[peer], table))
 
     def _arrivals(self, timeout: timedelta) -> dict[int, torch.Tensor]:
         arrivals = {p: self._reach(p, it.payload, timeout) for p, it in self._exchanges.items()}

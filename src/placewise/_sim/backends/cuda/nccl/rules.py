@@ -151,7 +151,7 @@ def shared_gpu(
     return Refusal(message, operands, DistBackendError, fix)
 
 
-def disagreement(own: Header, rank: int, other: Header, peer: int) -> Refusal | None:
+def disagreement(own: Header, rank: int, other: Header, peer: int, table: str) -> Refusal | None:
     """NCCL compares nothing: on hardware such calls hang until the timeout, or corrupt data."""
     here, there = (
         f"rank {name} (at {header.site})" if header.site else f"rank {name}"
@@ -169,7 +169,7 @@ def disagreement(own: Header, rank: int, other: Header, peer: int) -> Refusal | 
         "have the ranks of a group make the same calls in the same order, with sizes that match. "
         "On hardware this hangs, or gives wrong values"
     )
-    message = f"The ranks disagree in {own.call}: {what}"
+    message = f"The ranks disagree in {own.call}: {what}{table}"
     return Refusal(message, (), DistBackendError, fix, misplaced=False)
 
 
