@@ -312,6 +312,20 @@ def test_a_bad_index_asserts_in_the_replay_and_not_in_the_capture(line):
     assert y.item() == 2
 
 
+def test_a_gradient_from_before_the_capture_can_be_used():
+    weight = gpu(1.0).requires_grad_()
+    (weight * 3).sum().backward()
+    graph, doubled = captured(lambda: weight.grad * 2)
+    graph.replay()
+    assert doubled.item() == 6
+
+
+def test_a_call_that_cannot_be_recorded_is_refused():
+    x = gpu(1.0)
+    with pytest.raises(placewise.NotSimulatedError, match=r"the capture of .*deepcopy"):
+        captured(lambda: copy.deepcopy(x))
+
+
 def test_temporaries_do_not_count_as_allocated():
     with placewise.simulate(record=True):
         x = torch.ones(1024, device="cuda")

@@ -14,6 +14,7 @@ from placewise._sim.core.placement import (
     Placement,
     first_gpu,
     guessing,
+    home_of,
     place,
     placement_of,
     settle,
@@ -131,6 +132,8 @@ def _get_grad(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if gradient is not None:
         tag = tag_of(gradient)
         if tag is None or tag.guessed:
+            if current().watchers:
+                home_of(gradient)._placewise_older = True  # than its placement
             place(gradient, placement_of(args[0]).for_result())
     return gradient
 

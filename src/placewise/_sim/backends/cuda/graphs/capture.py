@@ -25,7 +25,7 @@ from placewise._sim.backends.cuda.races.uses import (
 from placewise._sim.backends.cuda.races.watcher import Races
 from placewise._sim.core.call import Call, Refusal
 from placewise._sim.core.events import Copy, Launch, Watcher
-from placewise._sim.core.frames import user_site
+from placewise._sim.core.frames import Site, describe, user_site
 from placewise._sim.core.machine import Machine, not_simulated
 from placewise._sim.core.placement import HOST, Placement, home_of, tag_of, tensors_in
 from placewise._sim.core.refusal import refuse
@@ -59,7 +59,8 @@ class Capture(Watcher):
         self._machine = machine
         self._before: dict[Buffer, torch.Tensor] = {}  # what older tensors held
         self._made: dict[Buffer, int] = {}  # with the byte that stands for "not computed"
-        self._unexplained: weakref.WeakSet[Any] = weakref.WeakSet()  # storages with no maker
+        # New storages that no recorded work has made, with their lines.
+        self._unexplained = weakref.WeakKeyDictionary[Any, Site | None]()
         self._running: dict[Call, tuple[int, int]] = {}  # the nodes so far, a generator's position
         defaults: Sequence[Any] = machine.part(default_generators)
         self._seeds = {generator._cdata: generator.initial_seed() for generator in defaults}
@@ -77,6 +78,11 @@ class Capture(Watcher):
                     bytes_of(storage).fill_(byte)
             for draws in self.recording.draws.values():
                 draws.end_capture()
+
+    def check_complete(self) -> None:
+        """A few calls, such as `deepcopy`, fill a tensor by no operator."""
+        for site in self._unexplained.values():
+            raise not_simulated(f"the capture of {describe(site) if site else 'a call in torch'}")
 
     def _queue(self, *indices: int) -> Queue | None:
         """The first of these GPUs' current streams that is in this capture."""
@@ -143,9 +149,9 @@ class Capture(Watcher):
             self.streams.forbid(what)
 
     def placed(self, storage: torch.UntypedStorage, placement: Placement) -> None:
-        is_new = not hasattr(storage, "_placewise_buffer") and not placement.guessed
-        if is_new and placement.index != HOST and self._queue(placement.index):
-            self._unexplained.add(storage)
+        is_old = hasattr(storage, "_placewise_buffer") or hasattr(storage, "_placewise_older")
+        if storage.nbytes() and not (is_old or placement.guessed) and self._queue(placement.index):
+            self._unexplained[storage] = user_site()
 
     def _check_sync(self, sync: Copy | str) -> None:
         if isinstance(sync, str):
@@ -211,7 +217,7 @@ class Capture(Watcher):
         """These are new, and come from the graph's pool."""
         for tensor in filter(is_dense, tensors):
             storage = home_of(tensor)
-            self._unexplained.discard(storage)
+            self._unexplained.pop(storage, None)
             buffer = storage._placewise_buffer = Buffer(storage, pooled=True)
             storage._placewise_pooled = True
             self._made[buffer] = _NAN * (tensor.is_floating_point() or tensor.is_complex())
@@ -220,8 +226,8 @@ class Capture(Watcher):
         storage, recording = home_of(tensor), self.recording
         if not is_dense(tensor) or tensor.is_quantized or tensor.is_mkldnn:
             raise not_simulated("sparse, nested and quantized tensors in a CUDA graph")
-        if storage in self._unexplained and storage.nbytes():
-            raise not_simulated(f"the capture of the call that made an argument of {name}")
+        if storage in self._unexplained:
+            self.check_complete()
         buffer: Buffer | None = getattr(storage, "_placewise_buffer", None)
         if buffer is None or buffer.live() is None:
             buffer = storage._placewise_buffer = Buffer(storage, pooled=False)

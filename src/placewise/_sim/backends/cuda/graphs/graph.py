@@ -74,6 +74,7 @@ class CUDAGraph:
             raise RuntimeError("Capture must end on the same stream it began on.")
         self.reset()
         capture.streams.check_ending()
+        capture.check_complete()
         self._recording = capture.recording
         if not capture.recording.nodes:
             warnings.warn(_EMPTY, stacklevel=user_stacklevel())
