@@ -36,6 +36,15 @@ def report_of(program, path):
     return simulation.report()
 
 
+def has_all_of(new, old):
+    """Fields may be added within a version."""
+    if isinstance(old, dict):
+        return all(has_all_of(new[name], value) for name, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(has_all_of, new, old))
+    return new == old
+
+
 def test_the_json_form_is_still_that_of_the_sample(tmp_path, monkeypatch, environ):
     """If this fails, tools that read reports may too: see docs/report-format.md."""
     monkeypatch.chdir(tmp_path)
@@ -46,9 +55,8 @@ def test_the_json_form_is_still_that_of_the_sample(tmp_path, monkeypatch, enviro
     error.update(stack=expected["stack"], explanation=expected["explanation"])
     for gpu in report["memory"]:
         assert sum(gpu.pop("by_use").values()) == gpu["peak_allocated"]
-    added = {"device": "cuda", "values": True, "unknown_reads": []}
-    assert report == {**SAMPLE, "errors": [expected], **added}
-    assert Report.from_json(SAMPLE).to_json() == {**SAMPLE, "device": "cuda"}
+    assert has_all_of(report, {**SAMPLE, "errors": [expected]})
+    assert has_all_of(Report.from_json(SAMPLE).to_json(), SAMPLE)
 
 
 def test_every_field_is_documented():

@@ -10,7 +10,10 @@ import os
 import signal
 import subprocess
 import sys
+from typing import NoReturn
 
+from placewise._audit import conclusion
+from placewise._audit.request import Request
 from placewise._sim.children import environment
 from placewise._sim.options import MODELS, Options
 from placewise._sim.report import output
@@ -27,7 +30,11 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
         usage="%(prog)s [options] (script.py | -m module | -c code) [args]",
         allow_abbrev=False,
     )
-    parser.add_argument("--device", metavar="TYPE", help="cuda (the default), or mps for a Mac's")
+    parser.add_argument(
+        "--device",
+        metavar="TYPE",
+        help="cuda (the default), or mps for a Mac's; an audit takes both",
+    )
     parser.add_argument("--gpus", type=int, metavar="N", help="how many (default: 1)")
     parser.add_argument("--model", metavar="M", help=f"{', '.join(MODELS)} (default: A100)")
     parser.add_argument("--memory", metavar="SIZE", help="each GPU's memory, such as 16GiB")
@@ -54,6 +61,17 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
         metavar="FILE",
         help="record transfers, waits and memory, and write a .json or .html file (repeatable)",
     )
+    parser.add_argument(
+        "--fail-if-unused", action="store_true", help="fail if no operation used a simulated GPU"
+    )
+    audit = parser.add_argument_group(
+        "audit", "Run on the plain CPU, and replay calls into a package on a simulated GPU."
+    )
+    audit.add_argument("--audit", action="append", metavar="PACKAGE", help="which (repeatable)")
+    audit.add_argument("--audit-baseline", metavar="FILE", help="known findings, which do not fail")
+    audit.add_argument(
+        "--audit-update-baseline", action="store_true", help="write the findings to that file"
+    )
     rest = argparse.REMAINDER
     parser.add_argument("-m", dest="module", nargs=rest, help="run a module, as `python -m`")
     parser.add_argument("-c", dest="code", nargs=rest, help="run a string, as `python -c`")
@@ -62,6 +80,10 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    if arguments.audit is not None:
+        _audit(parser, arguments)
+    if arguments.audit_baseline or arguments.audit_update_baseline:
+        parser.error("a baseline is for an audit: add --audit PACKAGE")
     flags = {name: value for name in _MACHINE if (value := getattr(arguments, name)) is not None}
     try:
         files = [output.checked(file) for file in arguments.report]
@@ -78,10 +100,34 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     command = [sys.executable, *_interpreter_flags(), *_program(parser, arguments)]
     print(summary.first_line(options), file=sys.stderr, flush=True)
     os.environ[environment.RUN_FLAGS] = json.dumps(flags)
+    os.environ[environment.FAIL_IF_UNUSED] = "1" * arguments.fail_if_unused
     if os.name != "posix":
         return _run_as_child(command, options, files)
     variables = {**environment.variables(options), environment.PROGRAM_PID: str(os.getpid())}
     variables[environment.REPORT_FILES] = json.dumps(files)
+    os.execve(sys.executable, command, {**os.environ, **variables})
+
+
+def _audit(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> NoReturn:
+    for name in ("gpus", "memory", "no_races", "no_values", "ranks"):
+        if getattr(arguments, name) not in (None, False):
+            flag = f"--{name.replace('_', '-')}"
+            parser.error(f"{flag} has no meaning with --audit, which runs the program on the CPU")
+    try:
+        files = [output.checked(file) for file in arguments.report]
+        request = Request.checked(
+            arguments.audit,
+            arguments.device,
+            arguments.model,
+            arguments.audit_baseline,
+            arguments.audit_update_baseline,
+        )
+    except ValueError as error:
+        parser.error(str(error))
+    command = [sys.executable, *_interpreter_flags(), *_program(parser, arguments)]
+    print(conclusion.first_line(request), file=sys.stderr, flush=True)
+    variables = {environment.AUDIT: request.encode(), environment.REPORT_FILES: json.dumps(files)}
+    variables["PYTHONPATH"] = environment.python_path(os.environ)
     os.execve(sys.executable, command, {**os.environ, **variables})
 
 

@@ -96,13 +96,18 @@ class SimulatedRun:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if hasattr(session.config, "workerinput"):
             self._run.send_results()  # Before the xdist controller hears that this worker is done.
-        elif self._files:
+            return
+        if self._files:
             # Each placement error has been shown with its test.
             self._report_lines, failed = summary.publish(
                 self._run.report(), self._files, shown=True
             )
             if failed and not session.exitstatus:
                 session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
+        if session.config.option.simulate_fail_if_unused and not self._run.outcome().operations:
+            self._report_lines.append(summary.UNUSED)
+            self._announce = False
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     @pytest.hookimpl(trylast=True)
     def pytest_unconfigure(self, config: pytest.Config) -> None:

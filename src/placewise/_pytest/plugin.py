@@ -54,6 +54,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="FILE",
         help="record transfers, waits and memory, and write a .json or .html file (repeatable)",
     )
+    group.addoption(
+        "--simulate-fail-if-unused",
+        action="store_true",
+        help="fail if no operation used a simulated GPU",
+    )
+    purpose = "run the tests on the CPU, and replay calls into this package on a simulated GPU"
+    group.addoption("--audit-devices", action="append", metavar="PACKAGE", help=purpose)
+    parser.addini("audit_devices", purpose, type="args")
+    purpose = "a file of the audit's known findings, which do not fail the run"
+    group.addoption("--audit-baseline", metavar="FILE", help=purpose)
+    parser.addini("audit_baseline", purpose)
+    group.addoption(
+        "--audit-update-baseline", action="store_true", help="write the findings to that file"
+    )
+    group.addoption("--no-audit", action="store_true", help="leave out the ini file's audit")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -71,8 +86,16 @@ def pytest_configure(config: pytest.Config) -> None:
 def _start(config: pytest.Config, arguments: argparse.Namespace) -> None:
     settings = _settings(config, arguments)
     inherited = os.environ.get("PLACEWISE_SIMULATION")
+    # The ini file's audit gives way to a simulation that the command line asks for.
+    asked = inherited or ("gpus" in settings and settings["gpus"].rank)
+    packages = arguments.audit_devices or (not asked and _ini(config, "audit_devices"))
+    if packages and not arguments.no_audit:
+        _start_audit(config, arguments, packages, settings)
+        return
+    if arguments.audit_baseline or arguments.audit_update_baseline:
+        raise pytest.UsageError("a baseline is for an audit: add --audit-devices=PACKAGE")
     if not (inherited or "gpus" in settings or "device" in settings):
-        for name in (*_SWITCHES, "report", "model", "memory"):
+        for name in (*_SWITCHES, "fail_if_unused", "report", "model", "memory"):
             if getattr(arguments, f"simulate_{name}"):
                 raise pytest.UsageError(
                     f"{_flag(name)} needs simulated GPUs: add --simulate-gpus=N"
@@ -93,6 +116,53 @@ def _start(config: pytest.Config, arguments: argparse.Namespace) -> None:
     config.pluginmanager.register(run, _NAME)
 
 
+def _start_audit(
+    config: pytest.Config,
+    arguments: argparse.Namespace,
+    packages: list[str],
+    settings: dict[str, _Setting],
+) -> None:
+    from placewise._audit.request import Request
+
+    from .audit import AuditedRun
+
+    sources = [settings[n].source for n in ("gpus", "memory") if n in settings and settings[n].rank]
+    if os.environ.get("PLACEWISE_SIMULATION"):
+        sources.append("the enclosing simulation")
+    if sources:
+        raise pytest.UsageError(
+            f"an audit runs the tests on the plain CPU, and cannot be combined with {sources[0]}; "
+            "run pytest once for each"
+        )
+    device, model = (settings.get(name) for name in ("device", "model"))
+    if model and device and model.rank < device.rank and "cuda" not in device.value.lower():
+        model = None
+    baseline = arguments.audit_baseline
+    if not baseline and (baseline := _ini(config, "audit_baseline")):
+        baseline = str((config.inipath.parent if config.inipath else config.rootpath) / baseline)
+    try:
+        request = Request.checked(
+            packages,
+            device.value if device else None,
+            model.value if model else None,
+            baseline,
+            arguments.audit_update_baseline,
+        )
+    except ValueError as error:
+        raise pytest.UsageError(f"--audit-devices: {error}") from None
+    config.pluginmanager.register(AuditedRun(request, _report_files(arguments)), _NAME)
+
+
+def _ini(config: pytest.Config, key: str) -> Any:
+    try:
+        return config.getini(key)
+    except (TypeError, ValueError, pytest.UsageError):
+        kinds = {"simulate_gpus": _WHOLE_NUMBER, "audit_devices": "takes a list of names"}
+        raise pytest.UsageError(
+            f"the ini option {key} {kinds.get(key, 'takes a string')}"
+        ) from None
+
+
 def _flag(name: str) -> str:
     return f"--simulate-{name.replace('_', '-')}"
 
@@ -107,14 +177,8 @@ def _settings(config: pytest.Config, arguments: argparse.Namespace) -> dict[str,
             settings[name] = _Setting(value, _flag(name), 2)
         elif name in outer:
             settings[name] = _Setting(outer[name], _OUTER_RUN, 1)
-        else:
-            try:
-                value = config.getini(key)
-            except (TypeError, ValueError, pytest.UsageError):
-                kind = _WHOLE_NUMBER if name == "gpus" else "takes a string"
-                raise pytest.UsageError(f"the ini option {key} {kind}") from None
-            if value:
-                settings[name] = _Setting(value, f"the ini option {key}", 0)
+        elif value := _ini(config, key):
+            settings[name] = _Setting(value, f"the ini option {key}", 0)
     if gpus := settings.pop("gpus", None):
         try:
             gpus = gpus._replace(value=int(gpus.value))

@@ -16,6 +16,8 @@ from . import delivery, inbox
 OPTIONS = "PLACEWISE_SIMULATION"
 PROGRAM_PID = "PLACEWISE_PROGRAM_PID"
 REPORT_FILES = "PLACEWISE_REPORT_FILES"
+FAIL_IF_UNUSED = "PLACEWISE_FAIL_IF_UNUSED"
+AUDIT = "PLACEWISE_AUDIT"
 RUN_FLAGS = "PLACEWISE_RUN_FLAGS"  # those that `placewise run` was given, which outrank an ini file
 _STARTUP = os.path.join(
     os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "run", "startup"
@@ -43,7 +45,7 @@ def _popen_init() -> Callable[..., None]:
         given = kwargs.get("env")
         env = os.environ if given is None else given
         if OPTIONS in env and len(args) <= _ARGUMENTS_BEFORE_ENV:
-            path = _python_path(env)
+            path = python_path(env)
             if path != env.get("PYTHONPATH"):
                 kwargs["env"] = {**env, "PYTHONPATH": path}
         real_init(self, *args, **kwargs)
@@ -53,7 +55,7 @@ def _popen_init() -> Callable[..., None]:
 
 def variables(options: Options) -> dict[str, str]:
     """What a Python needs in its environment to simulate `options`."""
-    return {OPTIONS: json.dumps(asdict(options)), "PYTHONPATH": _python_path(os.environ)}
+    return {OPTIONS: json.dumps(asdict(options)), "PYTHONPATH": python_path(os.environ)}
 
 
 def decode(options: str) -> Options:
@@ -62,11 +64,11 @@ def decode(options: str) -> Options:
 
 def unsimulated_environment() -> dict[str, str]:
     """This process's environment, for a child that must see the machine as it is."""
-    ours = (OPTIONS, PROGRAM_PID, REPORT_FILES, RUN_FLAGS, inbox.ADDRESS)
+    ours = (OPTIONS, PROGRAM_PID, REPORT_FILES, FAIL_IF_UNUSED, RUN_FLAGS, inbox.ADDRESS)
     return {name: value for name, value in os.environ.items() if name not in ours}
 
 
-def _python_path(env: Mapping[str, Any]) -> str:
+def python_path(env: Mapping[str, Any]) -> str:
     """Our folder goes first, or another `sitecustomize` would hide ours, which hides none."""
     path = os.fsdecode(env.get("PYTHONPATH", ""))
     entries = path.split(os.pathsep) if path else []

@@ -20,14 +20,17 @@ def explain(refusal: Refusal) -> str:
     held = holdings() if shown else []
     found = [holding_of(operand, held) for operand in shown]
     for operand, holding in zip(shown, found, strict=True):
-        lines.append(f"  {_headline(operand, holding)}")
+        lines.append(f"  {headline(operand, holding)}")
         lines += (f"    {line}" for line in _history(operand))
     if len(shown) < len(refusal.operands):
         lines.append(f"  and {len(refusal.operands) - len(shown)} more tensors")
     fixes = [
         _discarded_move(shown),
         refusal.fix,
-        *(_fix(o, holding and holding[0], shown) for o, holding in zip(shown, found, strict=True)),
+        *(
+            fix_for(o, holding and holding[0], shown)
+            for o, holding in zip(shown, found, strict=True)
+        ),
     ]
     if fix := next(filter(None, fixes if refusal.misplaced else [refusal.fix]), None):
         lines.append(f"  Likely fix: {inert(fix)}.")
@@ -42,7 +45,7 @@ def _sample(operands: Sequence[Operand]) -> list[Operand]:
     return shown
 
 
-def _headline(operand: Operand, found: tuple[Holding, bool] | None) -> str:
+def headline(operand: Operand, found: tuple[Holding, bool] | None) -> str:
     tensor = operand.tensor
     name = operand.name if operand.position is None else f"{operand.name}[{operand.position}]"
     shape = "nested" if tensor.is_nested else f"shape {tuple(tensor.shape)}"
@@ -79,7 +82,7 @@ def _discarded_move(operands: Sequence[Operand]) -> str:
     return ""
 
 
-def _fix(operand: Operand, holding: Holding | None, operands: Sequence[Operand]) -> str:
+def fix_for(operand: Operand, holding: Holding | None, operands: Sequence[Operand]) -> str:
     """The way out that the evidence about this operand supports, if it supports any."""
     gpus = [other.device for other in operands if other.on_gpu and other.index != operand.index]
     origin = operand.placement.origin
@@ -123,6 +126,12 @@ def _fix_of_module(holding: Holding, gpu: torch.device) -> str:
     if isinstance(holding.tensor, torch.nn.Parameter):
         return (
             f"Module.to() does not reach the parameters in {holding.culprit}. Use nn.ParameterList"
+        )
+    if holding.path != holding.culprit:
+        return (
+            f"{holding.culprit} is a plain list or dict, so Module.to() does not reach the tensors "
+            "in it. Give each to register_buffer(), or keep them in an nn.ParameterList with "
+            "requires_grad=False"
         )
     return (
         f"{holding.culprit} is a plain attribute, which Module.to() leaves behind. Make it a "

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from . import wording
 from .chart import chart_of
-from .entries import STALE_READ, Entry, Error, Memory, Report
+from .entries import STALE_READ, Audit, Entry, Error, Memory, Report
 from .wording import counted, size
 
 _OPEN_ROWS = 8
@@ -20,6 +20,8 @@ _Row = tuple[Entry, int, str, str]
 def page_of(report: Report) -> str:
     style = Path(__file__).with_name("page.css").read_text(encoding="utf-8")
     machine = counted(len(report.peak_memory), f"simulated {report.model} GPU")
+    if report.audit:
+        machine = f"An audit on simulated {' and '.join(report.audit.devices)}"
     processes = f", used by {report.processes} processes" if report.processes > 1 else ""
     parts = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
@@ -28,15 +30,43 @@ def page_of(report: Report) -> str:
         f"<title>placewise report</title><style>\n{style}</style></head><body>",
         f"<h1>placewise report</h1><p class=aside>{_text(machine)}{processes}. "
         f"{'Everything was computed on the CPU' if report.values else _NO_VALUES}.</p>",
+        *(_audit(report.audit, report.errors) if report.audit else _recording(report)),
+        "</body></html>\n",
+    ]
+    return "\n".join(parts)
+
+
+def _recording(report: Report) -> list[str]:
+    return [
         *_totals(report),
         *_errors(report.errors),
         *_waits(report),
         *_transfers(report),
         *_memory(report.memory, report.device),
         *_unknown_reads(report),
-        "</body></html>\n",
     ]
-    return "\n".join(parts)
+
+
+def _audit(audit: Audit, errors: list[Error]) -> Iterator[str]:
+    yield (
+        f'<nav><a href="#errors"{" class=alarm" * bool(errors)}><b>{len(errors):,}</b>'
+        f"device bug{'s' * (len(errors) != 1)}</a>"
+        f'<a href="#calls"><b>{audit.replayed:,}</b>calls replayed</a>'
+        f'<a href="#lines"><b>{len(audit.unreached):,}</b>lines not reached</a></nav>'
+    )
+    yield from _errors(errors)
+    if audit.known:
+        yield f"<p class=aside>The baseline has {audit.known:,} more.</p>"
+    yield "<h2>Notes</h2>" + "<p class=aside>None.</p>" * (not audit.notes)
+    for note in audit.notes:
+        yield f"<p>{_place(note)} <code>{_text(note.source)}</code><br>{_text(note.text)}</p>"
+    yield f"<h2 id=calls>Calls</h2><p>The audit {_text(wording.replayed(audit))}.</p><ul>"
+    for each in audit.not_replayed:
+        reason, example = _text(each.reason), _text(each.example)
+        yield f"<li>{each.count:,} not replayed: {reason} (as <code>{example}</code>)</li>"
+    yield f"</ul><h2 id=lines>Lines not reached</h2><p>The {wording.reached(audit)}.</p><ul>"
+    yield from (f"<li>{_place(e)} <code>{_text(e.source)}</code></li>" for e in audit.unreached)
+    yield "</ul>"
 
 
 def _text(text: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 # The kinds of error.
 COLLECTED = "collected"  # a placement error that `keep_going` spared the program
 RAISED = "raised"  # one that the program got, and may have caught
+AUDITED = "audit"  # one that the replay of a call met
 STALE_READ = "stale read"  # in reports of version 0.1, for what is now a race
 
 
@@ -30,6 +31,8 @@ class Error(Entry):
     cause: str
     stack: list[str]
     ranks: list[int] = field(default_factory=list)
+    devices: list[str] = field(default_factory=list)  # the types on which an audit met it
+    test: str = ""  # one through which it did
 
 
 @dataclass(frozen=True)
@@ -79,3 +82,32 @@ class Memory:
     allocated: list[int]
     reserved: list[int]
     by_use: dict[str, int] = field(default_factory=dict)  # `peak_allocated`, by each `Use`
+
+
+@dataclass(frozen=True)
+class Note(Entry):
+    text: str
+
+
+@dataclass(frozen=True)
+class PassedOver:
+    """The calls that an audit did not replay for one reason, and the function of one of them."""
+
+    reason: str
+    count: int
+    example: str
+
+
+@dataclass(frozen=True)
+class Audit:
+    """What an audit checked. `unreached` are those of the `lines` that make tensors."""
+
+    packages: list[str]
+    devices: list[str]
+    calls: int
+    replayed: int
+    not_replayed: list[PassedOver]
+    notes: list[Note]
+    lines: int
+    unreached: list[Entry]
+    known: int  # findings that the baseline has

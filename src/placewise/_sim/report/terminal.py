@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from . import wording
-from .rows import Entry, Error, Memory, Transfer, UnknownRead, Wait
+from .rows import Audit, Entry, Error, Memory, Transfer, UnknownRead, Wait
 from .wording import counted, inert, size
 
-_MOST_ROWS = 5
+_MOST_ROWS, _MOST_LINES = 5, 10
 _WIDEST_SOURCE = 60
 
 
@@ -30,6 +30,22 @@ def error_lines(errors: list[Error]) -> list[str]:
         details = f"{error.type}: {error.message}\n{error.explanation}".rstrip().split("\n")
         lines += (f"     {inert(line)}" for line in details)
     return lines
+
+
+def audit_lines(audit: Audit) -> Iterator[str]:
+    yield f"placewise: {wording.replayed(audit)}"
+    for each in audit.not_replayed:
+        yield f"  {each.count:>7,} not replayed: {inert(each.reason)} (as {inert(each.example)})"
+    if audit.lines:
+        yield f"placewise: {wording.reached(audit)}{'. The others:' * bool(audit.unreached)}"
+    yield from (f"  {wording.quoted(entry)}" for entry in audit.unreached[:_MOST_LINES])
+    if (rest := len(audit.unreached) - _MOST_LINES) > 0:
+        yield f"  and {counted(rest, 'more line')}, which a report file lists"
+    if audit.notes:
+        yield f"placewise: {counted(len(audit.notes), 'note')}, which will not fail the run"
+    for note in audit.notes:
+        yield f"  {wording.quoted(note)}"
+        yield f"    {inert(note.text)}"
 
 
 def _waits(waits: list[Wait]) -> Iterator[str]:

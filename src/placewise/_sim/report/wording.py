@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 
-from .rows import RAISED, STALE_READ, Entry, Error, Memory
+from .rows import AUDITED, RAISED, STALE_READ, Audit, Entry, Error, Memory
 
 ESTIMATE = (
     "Memory is an estimate. It leaves out the driver's own (the CUDA context), kernels' "
@@ -45,6 +45,8 @@ def quoted(entry: Entry) -> str:
 
 def frequency(error: Error) -> str:
     """How often an error came, and to whom."""
+    if error.kind == AUDITED:
+        return f"on {' and '.join(error.devices)}"
     text = "once" if error.count == 1 else f"{error.count:,} times"
     if error.ranks:
         text += f", on rank{'s' * (len(error.ranks) > 1)} {', '.join(map(str, error.ranks))}"
@@ -58,9 +60,19 @@ def headline(errors: list[Error]) -> str:
 
 
 def _noun(error: Error) -> str:
-    if error.kind == STALE_READ:
-        return "stale read"
+    if error.kind in (STALE_READ, AUDITED):
+        return "device bug" if error.kind == AUDITED else "stale read"
     return "race" if error.message.startswith("Race: ") else "placement error"
+
+
+def replayed(audit: Audit) -> str:
+    calls = f"{audit.replayed:,} of {counted(audit.calls, 'call')}"
+    return f"replayed {calls} into {', '.join(audit.packages)} on {' and '.join(audit.devices)}"
+
+
+def reached(audit: Audit) -> str:
+    lines = f"{audit.lines - len(audit.unreached):,} of the {counted(audit.lines, 'line')}"
+    return f"replays reached {lines} where tensors are made"
 
 
 def gpu_name(memory: Memory, device: str) -> str:

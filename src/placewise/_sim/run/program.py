@@ -12,7 +12,7 @@ from placewise._sim.children.exits import at_any_exit, at_termination
 
 from .not_simulated import not_simulated_behind
 from .run import Run
-from .summary import Ending, closing_lines, publish
+from .summary import UNUSED, Ending, closing_lines, publish
 
 
 def begin(options: str, outer_inbox: str | None) -> None:
@@ -21,7 +21,7 @@ def begin(options: str, outer_inbox: str | None) -> None:
         delivery.report_to(outer_inbox)
     run = Run(environment.decode(options))
     files = json.loads(os.environ.get(environment.REPORT_FILES, "[]"))
-    last_lines = _LastLines()
+    last_lines = LastLines()
     at_any_exit(lambda: last_lines.write(*conclude(run, files)))
     if run.options.keep_going or run.options.record:
         at_termination(lambda: last_lines.write(conclude(run, files).lines, failed=False))
@@ -37,11 +37,13 @@ def conclude(run: Run, files: list[str]) -> Ending:
     fatal = not_simulated_behind(last_error)
     swallowed = (text for text in outcome.not_simulated if text.partition("\n")[0] not in fatal)
     lines += closing_lines(replace(outcome, not_simulated=tuple(swallowed)))
+    if os.environ.get(environment.FAIL_IF_UNUSED) and not outcome.operations:
+        lines[-1], failed = UNUSED, True
     # After Ctrl-C Python dies by the signal, which tells a shell to stop too.
     return Ending(lines, failed and not isinstance(last_error, KeyboardInterrupt))
 
 
-class _LastLines:
+class LastLines:
     """Lines for stderr that follow all other output, and status 1 if the run has `failed`."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from placewise._sim.children.outcome import Outcome
 from placewise._sim.options import Options
 from placewise._sim.report import output
-from placewise._sim.report.entries import COLLECTED, Report, lines_of
+from placewise._sim.report.entries import RAISED, Report, lines_of
 from placewise._sim.report.wording import counted, inert
 
 
@@ -36,14 +36,17 @@ def closing_lines(outcome: Outcome, tests: int | None = None) -> list[str]:
     return [f"placewise: {verdict}"]
 
 
+UNUSED = "placewise: error: no operation used a simulated GPU, so nothing was checked"
+
+
 class Ending(NamedTuple):
     lines: list[str]
     failed: bool
 
 
 def publish(report: Report, files: Sequence[str], *, shown: bool = False) -> Ending:
-    """Write the files. The table lists the collected errors, unless they were `shown`."""
-    errors = [] if shown else [error for error in report.errors if error.kind == COLLECTED]
+    """Write the files. The table lists the errors that nobody saw, unless `shown`."""
+    errors = [] if shown else [error for error in report.errors if error.kind != RAISED]
     lines, failed = lines_of(replace(report, errors=errors)), bool(errors)
     for file in files:
         try:

@@ -11,16 +11,12 @@ import sys
 def _inherit() -> None:
     options = os.environ.get("PLACEWISE_SIMULATION")
     inbox = os.environ.get("PLACEWISE_INBOX")
+    if request := os.environ.pop("PLACEWISE_AUDIT", None):  # Children are not audited.
+        _begin("placewise._audit.program", request)
     if not options:
         return
     if os.environ.get("PLACEWISE_PROGRAM_PID") == str(os.getpid()):
-        try:
-            from placewise._sim.run.program import begin
-        except ImportError as error:
-            # Python would report an exception from here, and then run the program without GPUs.
-            print(f"placewise: is it installed in {sys.executable}? {error}", file=sys.stderr)
-            os._exit(2)
-        begin(options, inbox)
+        _begin("placewise._sim.run.program", options, inbox)
         return
 
     def join() -> None:
@@ -33,6 +29,16 @@ def _inherit() -> None:
             print(f"placewise: no simulated GPUs in {sys.executable}: {error}", file=sys.stderr)
 
     __import__("_placewise_hook").after_torch(join)
+
+
+def _begin(module: str, *arguments: "str | None") -> None:
+    try:
+        __import__(module)
+    except ImportError as error:
+        # Python would report an exception from here, and then run the program without GPUs.
+        print(f"placewise: is it installed in {sys.executable}? {error}", file=sys.stderr)
+        os._exit(2)
+    sys.modules[module].begin(*arguments)
 
 
 def _leave_path() -> None:

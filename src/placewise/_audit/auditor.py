@@ -1,0 +1,212 @@
+"""Choosing which calls to replay, and keeping the answers. It runs in the program's process.
+
+A call is replayed if it is the first of its function and class, or if it ran code that no replayed
+call has. Calls with other kinds of argument follow, as long as that costs little time.
+"""
+
+import contextlib
+import functools
+import unittest
+import warnings
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from time import monotonic, process_time
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._device import DeviceContext
+
+from placewise._sim.core.frames import outwards
+from placewise._sim.core.machine import state
+from placewise._sim.core.torch_private import (
+    C,
+    dispatch_depth,
+    function_depth,
+    function_mode_at,
+    unseen,
+)
+
+from .calls import Call
+from .fork import Fork
+from .history import Histories
+from .import_time import ImportTime
+from .package import Packages
+from .replay import Replay, warm_up
+from .request import Request
+from .results import ALIKE, CPU_ONLY, HUNG, NOTHING_TO_MOVE, Answer, Results
+from .watcher import Sites, Watcher
+
+# Python and torch call these on their own, and a user has no arguments to move.
+_PROTOCOL = frozenset(
+    """
+    __new__ __del__ __init_subclass__ __class_getitem__ __set_name__ __getattr__ __getattribute__
+    __setattr__ __delattr__ __dir__ __hash__ __len__ __instancecheck__ __subclasscheck__ __copy__
+    __deepcopy__ __getstate__ __setstate__ __reduce__ __reduce_ex__ __torch_function__
+    __torch_dispatch__ __tensor_flatten__ __tensor_unflatten__ __exit__ _apply setup_context
+    _load_from_state_dict _save_to_state_dict <genexpr> <listcomp> <dictcomp> <setcomp>
+    """.split()
+)
+_MOST_READ = 24  # calls of one function in one test. Later ones are read only after new code ran.
+_MOST_FAILURES = 3  # for one function
+_FREE_SECONDS, _SHARE = 4.0, 0.3  # for other kinds of argument; the share is of the program's time
+_LEAST_CPU_SECONDS = 3.0  # for one replay
+
+
+@dataclass
+class _Running:
+    call: Call
+    kept: Call
+    subject: object  # its function and class
+    forks: list[Fork] = field(default_factory=list)
+    reason: str = ""  # why it cannot be replayed
+    started: float = 0.0
+
+
+class Auditor:
+    def __init__(self, request: Request, packages: Packages) -> None:
+        self.results = Results()
+        self.test = ""
+        self._machines, self._packages = request.machines, packages
+        self._histories, self._import_time = Histories(packages), ImportTime(packages)
+        self._watcher = Watcher(packages, self)
+        self._running: _Running | None = None
+        self._read: Counter[int] = Counter()
+        self._tried: set[object] = set()
+        self._covered: Sites = {}
+        self._failures: Counter[object] = Counter()
+        self._reasons: dict[object, str] = {}
+        self._start, self._spent = monotonic(), 0.0
+        for options in self._machines:
+            warm_up(options)
+
+    def watch(self, test: str) -> None:
+        self.test = test
+        self._read.clear()
+        self._watcher.start()
+
+    def pause(self) -> None:
+        self._watcher.stop()
+
+    def entering(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if code.co_name not in _PROTOCOL:
+            self._guarded(self._enter, frame)
+
+    def left(self, returned: bool, result: Any, sites: Sites) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            try:
+                self._guarded(self._leave, running, returned, result, sites)
+            finally:
+                for fork in running.forks:
+                    fork.end()
+
+    def _guarded(self, step: Any, *arguments: Any) -> None:
+        """An error here would be the program's, so it is counted in the report instead."""
+        start = monotonic()
+        try:
+            step(*arguments)
+        except Exception as error:
+            self.results.pass_over(f"placewise failed ({type(error).__name__}: {error})", self.test)
+        self._spent += monotonic() - start
+
+    def _enter(self, frame: FrameType) -> None:
+        self._read[id(frame.f_code)] += 1
+        is_read = self._read[id(frame.f_code)] <= _MOST_READ
+        if is_read and any(map(self._packages.has_frame, outwards(frame.f_back))):
+            return  # The watcher started inside it.
+        call = Call.of(frame)
+        if issubclass(type(call.receiver), unittest.TestCase):
+            return
+        self.results.calls += 1
+        subject = call.code, call.name, type(call.receiver)
+        self._running = running = _Running(call, call, subject, reason=_obstacle())
+        if is_read and not running.reason:
+            with unseen():
+                running.kept = self._histories.kept(call)
+                kinds, is_movable = call.kinds()
+            own_time = monotonic() - self._start - self._spent
+            has_time = self._spent < _FREE_SECONDS + _SHARE * own_time
+            if not (is_movable or call.is_of_a_module):
+                running.reason = NOTHING_TO_MOVE
+            elif subject not in self._tried or (has_time and (subject, kinds) not in self._tried):
+                self._tried |= {subject, (subject, kinds)}
+                self._fork(running)
+        running.started = process_time()
+
+    def _fork(self, running: _Running) -> None:
+        if self._failures[running.subject] < _MOST_FAILURES:
+            self._import_time.update()
+            for options in self._machines:
+                replay = Replay(running.call, options, self._packages, self._histories)
+                running.forks.append(Fork(replay, functools.partial(replay.run, self._import_time)))
+
+    def _leave(self, running: _Running, returned: bool, result: Any, sites: Sites) -> None:
+        call, seconds = running.call, process_time() - running.started
+        if not returned:
+            self._tried.discard(running.subject)
+            running.reason = running.reason or "it fails on the CPU"
+        elif running.kept is not call:
+            self._histories.add(call, running.kept, result, sites, seconds)
+        if not (running.reason or running.forks or sites.keys() <= self._covered.keys()):
+            # It is too late for the state before the call, but the same call can be made again.
+            if call.is_constructor:
+                running.call = call.with_receiver(object.__new__(type(call.receiver)))
+            self._fork(running)
+        if running.reason or not running.forks:
+            reason = running.reason or self._reasons.get(running.subject, ALIKE)
+            self.results.pass_over(reason, call.name)
+            return
+        answers = [fork.replay(_LEAST_CPU_SECONDS + 2 * seconds) for fork in running.forks]
+        self._keep(running, answers, sites)
+
+    def _keep(self, running: _Running, answers: list[Answer], sites: Sites) -> None:
+        results, name = self.results, running.call.name
+        for options, answer in zip(self._machines, answers, strict=True):
+            results.reached.setdefault(options.device, set()).update(answer.reached)
+            _import(answer.imported)
+            for note in answer.notes:
+                results.add_note(note)
+            for error in answer.errors:
+                way = f"  Reached through {name}" + (f", by {self.test}" if self.test else "")
+                explanation = f"{error.explanation}\n{way}".lstrip("\n")
+                results.add_error(replace(error, explanation=explanation, test=self.test))
+        problems = [answer.problem for answer in answers]
+        if all(problems):
+            results.pass_over(problems[0], name)
+            is_final = problems[0] in (HUNG, CPU_ONLY)
+            self._failures[running.subject] += _MOST_FAILURES if is_final else 1
+            self._reasons[running.subject] = problems[0]
+        else:
+            results.replayed += 1
+            self._failures.pop(running.subject, None)
+            self._reasons.pop(running.subject, None)
+            self._covered |= sites
+
+
+def _import(modules: list[str]) -> None:
+    """torch loads some of its parts on first use, which would take seconds in every fork."""
+    for name in modules:
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(ImportError):
+            import_module(name)
+
+
+def _obstacle() -> str:
+    """Why the call that is starting now is not one that a user would make on a GPU as it is."""
+    if state.machine is not None:
+        return "it runs in a simulation of the program's own"
+    if C._current_graph_task_id() != -1:
+        return "it is a part of backward, which runs with its forward"
+    modes = map(function_mode_at, range(function_depth()))
+    if (
+        dispatch_depth()
+        or any(not isinstance(mode, DeviceContext) for mode in modes)
+        or C._are_functorch_transforms_active()
+        or C._get_tracing_state()
+        or torch.compiler.is_compiling()
+        or C._dynamo.eval_frame.get_eval_frame_callback()
+    ):
+        return "it is being traced, compiled or transformed"
+    return ""

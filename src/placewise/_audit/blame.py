@@ -1,0 +1,148 @@
+"""Which of the simulator's errors are the package's fault, at which line, and how to mend them."""
+
+import re
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from placewise._sim.analysis.root_cause import suspects
+from placewise._sim.core.call import Operand, Refusal
+from placewise._sim.core.explain import fix_for, headline
+from placewise._sim.core.frames import Line, described, file_and_line, is_user_file, user_frames
+from placewise._sim.core.owners import Holding, Role, holding_of, holdings
+from placewise._sim.core.placement import HOST, Placement
+from placewise._sim.report import wording
+from placewise._sim.report.entries import AUDITED, Entry, Error
+
+from . import source
+from .moving import Mover
+from .package import Packages
+
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
+_NOT_ITS_DOING = "it met a CPU tensor that the package did not make"
+
+
+@dataclass
+class Judge:
+    """The sink for one replay's placement errors. `outer` are the frames of the program itself."""
+
+    packages: Packages
+    mover: Mover
+    outer: list[FrameType]
+    constants: dict[Placement, tuple[Line, str]]  # those made at import, with their names
+    errors: dict[Any, Error] = field(default_factory=dict)
+    doubt: str = ""  # why a part of the call went unchecked
+
+    def __call__(self, refusal: Refusal) -> None:
+        stack = [(f.f_code.co_filename, f.f_lineno, f.f_code.co_name) for f in self._frames()]
+        found = dict(self._judge(refusal, stack))
+        if found and any(source.may_be_caught(file, line) for file, line, _ in stack):
+            # Whether it is a bug depends on the handler, so the error has to be a real one.
+            error = refusal.error(refusal.message)
+            vars(error)["_placewise"] = found
+            raise error
+        self.errors = found | self.errors
+
+    def escaped(self, error: BaseException) -> bool:
+        """Take an error that has ended the call. Returns whether the simulator is behind it."""
+        link: BaseException | None = error
+        while link is not None and not hasattr(link, "_placewise"):
+            link = link.__cause__ or link.__context__
+        if link is None:
+            return False
+        found = vars(link)["_placewise"]
+        if not isinstance(found, dict):  # No move would mend it, so it did not come to the sink.
+            frames = reversed(list(traceback.walk_tb(link.__traceback__)))
+            places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames]
+            fix = re.search(r"Likely fix: (.*)\.", "".join(getattr(link, "__notes__", ())))
+            refusal = Refusal(str(link), (), type(link), fix[1] if fix else "", misplaced=False)  # type: ignore[arg-type]
+            found = dict(self._judge(refusal, [each for each in places if is_user_file[each[0]]]))
+        self.errors = found | self.errors
+        return True
+
+    def _frames(self) -> list[FrameType]:
+        return [frame for frame in user_frames() if frame not in self.outer]
+
+    def _judge(self, refusal: Refusal, stack: list[Any]) -> Iterator[tuple[Any, Error]]:
+        """`stack` has the innermost frame first. Yields each root cause with its entry."""
+        own = [(file, line) for file, line, _ in stack if self.packages.files.get(file)]
+        strays = [o for o in suspects(refusal.operands) if o.index != self.mover.given.index]
+        if not strays and len(refusal.operands) == 1 and not refusal.operands[0].on_gpu:
+            strays = list(refusal.operands)
+        causes = [found for operand in strays if (found := self._stray(refusal, operand))]
+        if not strays and own and self._answers_for(refusal, stack[0][0]):
+            fix = refusal.fix or ("call .cpu() first" if refusal.misplaced else "")
+            causes = [(own[0], own[0], [headline(o, None) for o in refusal.operands[:1]], fix)]
+        if strays and not causes:
+            self.doubt = _NOT_ITS_DOING
+        for key, cause, lines, fix in causes:
+            met = own[0] if own else cause
+            if not any(source.is_ignored(*line) for line in (cause, *own)):
+                lines += [f"Likely fix: {wording.inert(fix)}."] if fix else []
+                yield key, Error(
+                    *described(met),
+                    count=1,
+                    kind=AUDITED,
+                    type=refusal.error.__name__,
+                    message=refusal.message,
+                    explanation="\n".join(f"  {line}" for line in lines),
+                    cause="{}:{}".format(*cause),
+                    stack=[f"{file}:{line} in {name}" for file, line, name in stack[7::-1]],
+                    devices=[self.mover.device.type],
+                )  # fmt: skip
+
+    def _answers_for(self, refusal: Refusal, file: str) -> bool:
+        """For a call that fails with all of its tensors on the GPU."""
+        if not (
+            self.packages.files.get(file) or file.startswith(_INSTALLED) or "-packages" in file
+        ):
+            return False  # It is in a callback of the test's.
+        if "generator" in refusal.message:
+            return not self.mover.met_generator
+        # torch wants some arguments on the CPU, such as lengths, and so users leave them there.
+        given = [o.tensor for o in refusal.operands if o.placement is self.mover.given]
+        wants_numbers = "numpy" in refusal.message
+        return wants_numbers or not given or any(tensor.is_floating_point() for tensor in given)
+
+    def _stray(self, refusal: Refusal, operand: Operand) -> tuple[Any, Line, list[str], str] | None:
+        """A key, the line at fault, some evidence and the fix, if the package made this tensor."""
+        origin = operand.placement.origin
+        made, constant = self.constants.get(
+            origin, (origin.site and file_and_line(origin.site), "")
+        )
+        if not made or not self.packages.files.get(made[0]):
+            return None
+        found = holding_of(operand, [_by_class(each) for each in holdings()])
+        lines = [headline(operand, found), f"  comes from {_quoted(made)}"]
+        key: Any = made
+        fix = fix_for(operand, found and found[0], refusal.operands)
+        if constant:
+            fix = (
+                f"{constant} is made once, at import. Use {constant}.to(other.device) in its place"
+            )
+        elif found and found[0].role is not Role.REGISTERED:  # A list is one mistake.
+            key = found[0].culprit
+            name = key.rpartition(".")[2]
+            if (kept := source.assignment_of(*made, name)) and kept != made[1]:
+                if source.is_ignored(made[0], kept):
+                    return None
+                lines.append(f"  and is kept at {_quoted((made[0], kept))}")
+        place = "on the CPU" if operand.index == HOST else f"on {operand.device}"
+        fallback = f"that line puts it {place}. Use the device of the tensor that it must meet"
+        return key, made, lines, fix or refusal.fix or fallback
+
+
+def _by_class(holding: Holding) -> Holding:
+    """The package's authors know `Layer.mean`, and not a test's `model.0.mean`."""
+    if holding.role is not Role.ATTRIBUTE:
+        return holding
+    owner, new = holding.culprit.rpartition(".")[0], type(holding.owner).__name__
+    path, culprit = (new + text.removeprefix(owner) for text in (holding.path, holding.culprit))
+    return holding._replace(path=path, culprit=culprit)
+
+
+def _quoted(line: Line) -> str:
+    return wording.quoted(Entry(*described(line), 1))

@@ -1,0 +1,157 @@
+"""A call into the package, read from its frame before its first line has run."""
+
+import inspect
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from types import CellType, CodeType, FrameType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+_MOST_KINDS = 400
+_PLAIN = (int, float, complex, bytes, type)
+_MODULES_OWN = frozenset(vars(nn.Module())) - {"training", "_parameters", "_buffers", "_modules"}
+
+
+@dataclass
+class Call:
+    """`arguments` has each parameter by its name, `*args` and `**kwargs` as one each."""
+
+    function: FunctionType
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "Call":
+        code, variables = frame.f_code, frame.f_locals
+        count = code.co_argcount + code.co_kwonlyargcount
+        count += bool(code.co_flags & inspect.CO_VARARGS)
+        count += bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        cells = [CellType(variables[n]) if n in variables else CellType() for n in code.co_freevars]
+        function = FunctionType(code, frame.f_globals, closure=tuple(cells))
+        arguments = {name: variables[name] for name in code.co_varnames[:count]}
+        if code.co_flags & inspect.CO_VARKEYWORDS:  # The function may pop from it.
+            arguments[code.co_varnames[count - 1]] = dict(arguments[code.co_varnames[count - 1]])
+        return cls(function, arguments)
+
+    @property
+    def code(self) -> CodeType:
+        return self.function.__code__
+
+    @property
+    def receiver(self) -> Any:
+        """`self`, or whatever else comes first. A decorator's wrapper has it in `*args`."""
+        values = list(self.arguments.values())
+        if self.code.co_argcount:
+            return values[0]
+        return values[0][0] if self.code.co_flags & inspect.CO_VARARGS and values[0] else None
+
+    @property
+    def name(self) -> str:
+        """That of the function, or of the one that it is a decorator's wrapper of."""
+        code = self.code
+        for cell in self.function.__closure__ or () if "<locals>" in code.co_qualname else ():
+            if cell != CellType() and type(cell.cell_contents) is FunctionType:
+                return cell.cell_contents.__qualname__
+        return code.co_qualname
+
+    @property
+    def is_constructor(self) -> bool:
+        return self.name.endswith(".__init__") and self.receiver is not None
+
+    @property
+    def is_of_a_module(self) -> bool:
+        """Whether it is a method of a finished module, which a user moves even if it is empty."""
+        return issubclass(type(self.receiver), nn.Module) and not self.is_constructor
+
+    def split(self) -> tuple[list[Any], dict[str, Any]]:
+        """The positional arguments, and the keywords."""
+        code, items = self.code, list(self.arguments.items())
+        named = code.co_argcount + code.co_kwonlyargcount
+        args = [value for _, value in items[: code.co_argcount]]
+        kwargs = dict(items[code.co_argcount : named])
+        if code.co_flags & inspect.CO_VARARGS:
+            args += items[named][1]
+        if code.co_flags & inspect.CO_VARKEYWORDS:
+            kwargs |= items[-1][1]
+        return args, kwargs
+
+    def with_receiver(self, receiver: Any) -> "Call":
+        name, first = next(iter(self.arguments.items()))
+        first = receiver if self.code.co_argcount else (receiver, *first[1:])
+        return Call(self.function, {**self.arguments, name: first})
+
+    def run(self) -> Any:
+        """Make the call again, by the way in that a user takes."""
+        args, kwargs = self.split()
+        receiver, name = self.receiver, self.code.co_name
+        if name == "forward" and isinstance(receiver, nn.Module) and receiver._forward_pre_hooks:
+            return receiver(*args[1:], **kwargs)  # The hooks may compute its weights.
+        if name == "forward" and (function := self._autograd_function()):
+            with torch.enable_grad():
+                return function.apply(*args[isinstance(receiver, _CONTEXT) :], **kwargs)
+        return self.function(*args, **kwargs)
+
+    def _autograd_function(self) -> Any:
+        if isinstance(self.receiver, _CONTEXT):
+            return self.receiver._forward_cls  # type: ignore[attr-defined]
+        owner = self.function.__globals__.get(self.code.co_qualname.partition(".")[0])
+        is_one = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+        return owner if is_one else None
+
+    def kinds(self) -> tuple[Hashable, bool]:
+        """What tends to decide a call's branches, and whether there may be anything to move."""
+        values = [self.arguments, *(self.function.__closure__ or ())]
+        found = tuple(itertools.islice(_kinds(values, depth=9), _MOST_KINDS))
+        return found, len(found) == _MOST_KINDS or any(type(kind) is tuple for kind in found)
+
+
+_CONTEXT = torch.autograd.function.FunctionCtx
+
+
+def is_device(name: object, value: object) -> bool:
+    """Whether a user who wants a GPU would change this argument, attribute or item."""
+    if type(value) is torch.device:
+        return value.type == "cpu"
+    if type(name) is not str:
+        return False
+    if value is None:
+        return name == "device"
+    return type(value) is str and value == "cpu" and ("dev" in name or name == "map_location")
+
+
+def fields(value: object) -> dict[str, Any]:
+    """An object's own attributes, without running any code of its class."""
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return found if type(found) is dict else {}
+
+
+def _kinds(value: Any, depth: int) -> Iterator[Hashable]:
+    """A tuple stands for something that can be moved."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        yield kind, value.dtype, value.dim(), value.requires_grad
+    elif value is None or kind is bool or kind is str:
+        yield value if kind is not str or len(value) < 24 else kind
+    elif issubclass(kind, _PLAIN) or inspect.ismodule(value):
+        yield min(value, 2) if kind is int else id(kind)
+    elif not depth or kind is torch.device:
+        yield (id(kind),)
+    elif kind is CellType:
+        yield from _kinds(value.cell_contents, depth - 1) if value != CellType() else ()
+    elif issubclass(kind, tuple | list):
+        base: Any = tuple if issubclass(kind, tuple) else list
+        for item in itertools.islice(base.__iter__(value), 6):
+            yield from _kinds(item, depth - 1)
+    else:
+        is_module = issubclass(kind, nn.Module)
+        yield (id(kind),) if hasattr(kind, "__slots__") else id(kind)
+        for name, item in list(dict.items(value if issubclass(kind, dict) else fields(value)))[:60]:
+            if is_device(name, item):
+                yield ("device",)
+            elif not (is_module and name in _MODULES_OWN):
+                yield from _kinds(item, depth - 1)

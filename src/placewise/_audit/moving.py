@@ -1,0 +1,274 @@
+"""Putting a call's arguments on a GPU, as a user would. It runs in a fork, and works in place.
+
+Tensors are moved, `device` arguments changed, and `.to()` is called on what has it. That leaves
+the tensors in plain attributes, whose values do not say where they would be. So their object is
+made a second time, on the GPU, from its history, and each takes the device and the origin of its
+counterpart in that twin. Where there is none, the tensor is *guessed* to be on the GPU, and a guess
+is never the ground for a finding.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import logging
+import types
+import unittest
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from placewise._sim.core.placement import HOST, How, Placement, device_at, place, tag_of
+from placewise._sim.core.torch_private import unseen
+
+from .calls import Call, fields, is_device
+from .history import Histories, History
+from .package import Packages
+
+_DEEPEST = 24
+_LEAVES = (
+    *(str, bytes, int, float, type, type(None), types.ModuleType),
+    *(logging.Logger, unittest.TestCase),
+)
+_SEQUENCES = (list, tuple, set, frozenset)
+_RECORDS = (types.SimpleNamespace, torch.distributions.Distribution)
+Twin = Callable[[], Any]  # It is made only if it is needed.
+
+
+class Unmovable(Exception):
+    """The arguments cannot be on this GPU. The text says why."""
+
+
+class Mover:
+    def __init__(self, index: int, packages: Packages, histories: Histories) -> None:
+        self.device = device_at(index)
+        self.given = Placement(index, How.MOVED)  # that of the tensors which a user would move
+        self.moved: list[Any] = []  # those tensors, and the modules and devices
+        self.used: list[History] = []
+        self.met_generator = False
+        self._guess = Placement(index, How.MOVED, guessed=True)
+        self._packages, self._histories = packages, histories
+        self._done: dict[int, tuple[Any, Any]] = {}
+
+    def call(self, call: Call) -> Call:
+        arguments = dict(call.arguments)
+        if call.is_constructor:  # It has no state yet.
+            self._done[id(call.receiver)] = call.receiver, call.receiver
+        self._fill(arguments, self.given, _no_twin, 0)
+        self._fill(call.function, self._guess, _no_twin, 0)
+        return Call(call.function, arguments)
+
+    def _move(self, value: Any, tag: Placement, twin: Twin, depth: int) -> Any:
+        """`tag` is for the tensors in `value` of which `twin` says nothing."""
+        if issubclass(type(value), _LEAVES) or depth > _DEEPEST:
+            return value
+        if id(value) in self._done:
+            if tag is self.given and isinstance(value, torch.Tensor):
+                self._tensor(value, tag, _no_twin)
+            return self._done[id(value)][1]
+        self._done[id(value)] = value, value
+        moved = value
+        if isinstance(value, torch.Tensor):
+            self._tensor(value, tag, twin)
+        elif isinstance(value, torch.Generator):
+            self.met_generator = True
+        elif isinstance(value, PackedSequence):  # Its batch sizes stay on the CPU.
+            self._fill([value.data, *value[2:]], tag, _no_twin, depth)
+        elif type(value) is tuple:
+            self._fill(items := list(value), tag, twin, depth)
+            moved = tuple(items)
+        elif isinstance(value, (dict, *_SEQUENCES)) and not self._packages.has_type(type(value)):
+            self._fill(value, tag, twin, depth)
+        else:
+            moved = self._object(value, tag, twin, depth)
+        self._done[id(value)] = value, moved
+        return moved
+
+    def _tensor(self, tensor: torch.Tensor, tag: Placement, twin: Twin) -> None:
+        with unseen():
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                return
+            before = tag_of(tensor)
+        if tag is not self.given:
+            if _is_known(before):
+                return
+            other = twin()
+            with unseen():
+                alike = isinstance(other, torch.Tensor) and other.size() == tensor.size()
+                if alike and _is_known(found := tag_of(other)) and found:
+                    tag = found
+        if tag.index != HOST and not tag.guessed:
+            self.moved.append(tensor)
+        if tag is self.given:
+            with _or_unmovable(f"{self.device.type} has no {tensor.dtype} for an argument"):
+                torch.empty(0, dtype=tensor.dtype, device=self.device)
+        with unseen():
+            place(tensor, tag)
+            if tensor.is_leaf and tensor.grad is not None:
+                place(tensor.grad, tag)
+        self._fill(tensor, self._guess, _no_twin, _DEEPEST - 2)
+
+    def _object(self, value: Any, tag: Placement, twin: Twin, depth: int) -> Any:
+        is_argument = tag is self.given
+        history = self._histories.of(value)
+        if history:
+            self.used.append(history)
+        moved = self._to(value) if is_argument else value
+        if is_argument and history:
+            twin = functools.cache(lambda: self._twin(history))
+        elif is_argument and isinstance(value, nn.Module):
+            twin = functools.cache(lambda: self._twin_in_model(value))
+        is_record = dataclasses.is_dataclass(value) or isinstance(value, _RECORDS)
+        if history or isinstance(value, nn.Module) or not is_record:
+            tag = self._guess
+        self._fill(moved, tag, twin, depth)
+        return moved
+
+    def _to(self, value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            with _or_unmovable(f"a module could not be moved to {self.device.type}"):
+                value.to(self.device)
+            self.moved += [*value.parameters(), *value.buffers()]
+        elif _has_to(value):
+            with contextlib.suppress(Exception):  # It may mean something else.
+                result = value.to(self.device)
+                self.moved.append(value)
+                return result if type(result) is type(value) else value
+        return value
+
+    def _fill(self, holder: Any, tag: Placement, twin: Twin, depth: int) -> None:
+        for key, value, store in _members(holder):
+            inner = twin if twin is _no_twin else functools.partial(_member_of, twin, key)
+            if is_device(key, value) and (value is not None or tag is self.given):
+                moved = self._device(value, tag, inner)
+            else:
+                # What the test made and handed to an object, a user would have moved first.
+                own = twin is not _no_twin and self._histories.of(value)
+                moved = self._move(value, self.given if own else tag, inner, depth + 1)
+            if moved is not value and store:
+                store(moved)
+
+    def _device(self, value: Any, tag: Placement, twin: Twin) -> Any:
+        if tag is self.given:
+            self.moved.append(self.device)
+        elif isinstance(other := twin(), str | torch.device):
+            if torch.device(other).type != "cpu":
+                self.moved.append(other)
+            return other
+        return str(self.device) if isinstance(value, str) else self.device
+
+    def _twin(self, history: History) -> Any:
+        original, calls = history.owner(), history.calls()
+        if calls is None:
+            return None
+        first, *later = calls
+        moved_before = len(self.moved)
+        try:
+            with torch.random.fork_rng([]):
+                if first.is_constructor:
+                    twin = object.__new__(type(original))
+                    self.call(first.with_receiver(twin)).run()
+                else:
+                    twin = self.call(first).run()
+                if twin is original or type(twin) is not type(original):
+                    return None
+                twin = self._to(twin)
+                if len(self.moved) == moved_before and not isinstance(twin, nn.Module):
+                    # Its user has no way to ask for a GPU, so the CPU is no mistake.
+                    self._give_benefit_of_doubt(twin)
+                self._done[id(twin)] = twin, twin
+                for call in later:
+                    self.call(call.with_receiver(twin)).run()
+        except Exception:
+            return None
+        finally:
+            del self.moved[moved_before:]
+        return twin
+
+    def _give_benefit_of_doubt(self, twin: Any) -> None:
+        with unseen():
+            for tensor in tensors_of(twin, depth=8):
+                if (tag := tag_of(tensor)) is None or tag.index == HOST:
+                    place(tensor, self._guess)
+        self._fill(twin, self._guess, _no_twin, 0)
+
+    def _twin_in_model(self, layer: nn.Module) -> Any:
+        for history in self._histories:
+            model = history.owner()
+            for name, other in model.named_modules() if isinstance(model, nn.Module) else ():
+                if other is layer and (twin := self._twin(history)) is not None:
+                    return dict(twin.named_modules()).get(name)
+        return None
+
+
+def _no_twin() -> None:
+    return None
+
+
+def _is_known(tag: Placement | None) -> bool:
+    return tag is not None and not tag.guessed and tag.origin.how is not How.UNKNOWN
+
+
+def _has_to(value: Any) -> bool:
+    method = inspect.getattr_static(type(value), "to", None)
+    if not isinstance(method, types.FunctionType):
+        return False
+    parameters = inspect.signature(method).parameters.values()
+    return any("dev" in each.name or each.kind is each.VAR_POSITIONAL for each in parameters)
+
+
+@contextlib.contextmanager
+def _or_unmovable(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Unmovable(reason) from error
+
+
+def _members(holder: Any) -> Iterator[tuple[Any, Any, Callable[[Any], object] | None]]:
+    """The key of each value that `holder` has, the value, and a way to replace it."""
+    if isinstance(holder, dict):
+        for key, value in list(dict.items(holder)):
+            yield key, value, functools.partial(dict.__setitem__, holder, key)
+    elif isinstance(holder, list):
+        for key, value in enumerate(list.copy(holder)):
+            yield key, value, functools.partial(list.__setitem__, holder, key)
+    elif isinstance(holder, _SEQUENCES):
+        yield from ((key, value, None) for key, value in enumerate(holder))
+    elif isinstance(holder, types.FunctionType):
+        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
+            if cell != types.CellType():
+                yield name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
+        yield "__defaults__", holder.__defaults__, None
+    kind: Any = type(holder)
+    for name, slot in _slots(kind):
+        with contextlib.suppress(AttributeError):
+            yield name, slot.__get__(holder), None
+    if attributes := fields(holder):
+        yield from _members(attributes)
+
+
+@functools.cache
+def _slots(kind: type) -> list[tuple[str, Any]]:
+    """With them, the parts of a `functools.partial` and of a bound method."""
+    members = [item for base in kind.__mro__ for item in vars(base).items()]
+    slots = [item for item in members if isinstance(item[1], types.MemberDescriptorType)]
+    return [] if kind is types.FunctionType else slots
+
+
+def _member_of(twin: Twin, key: Any) -> Any:
+    return next((value for name, value, _ in _members(twin()) if name is key or name == key), None)
+
+
+def tensors_of(result: Any, depth: int = 4) -> Iterator[torch.Tensor]:
+    """Those in a call's result. Of a module, none: it is moved later."""
+    if isinstance(result, torch.Tensor):
+        yield result
+    elif isinstance(result, PackedSequence):
+        yield result.data
+    elif depth and not isinstance(result, (*_LEAVES, nn.Module, torch.optim.Optimizer)):
+        for _, value, _ in _members(result):
+            yield from tensors_of(value, depth - 1)

@@ -1,0 +1,181 @@
+"""Making one call again on a simulated GPU. All of this runs in a fork."""
+
+import contextlib
+import inspect
+import itertools
+import linecache
+import sys
+import warnings
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from placewise._sim.core.frames import Line, file_and_line, outwards
+from placewise._sim.core.placement import HOST, How, Placement, place, tag_of
+from placewise._sim.core.torch_private import unseen
+from placewise._sim.lifetime import Lifetime
+from placewise._sim.options import Options
+from placewise._sim.report.entries import Note
+
+from . import source
+from .blame import Judge
+from .calls import Call
+from .history import Histories
+from .import_time import ImportTime
+from .moving import Mover, Unmovable, tensors_of
+from .package import Packages
+from .results import CPU_ONLY, NOTHING_TO_MOVE, Answer
+
+_MOST_ITEMS = 16  # of a generator
+
+
+class Replay:
+    """`answer` may be asked at any moment, since a replay may be ended early."""
+
+    def __init__(
+        self, call: Call, options: Options, packages: Packages, histories: Histories
+    ) -> None:
+        self._call, self._packages, self._histories = call, packages, histories
+        self._simulation = Lifetime(options, of_run=True)
+        self._judge: Judge | None = None
+        self._reached: set[Line] = set()
+        self._notes: list[Note] = []
+        self._is_advisory = False
+        self._modules_before = len(sys.modules)
+
+    def answer(self, problem: str) -> Answer:
+        errors = list(self._judge.errors.values()) if self._judge else []
+        if self._is_advisory:
+            for error in errors:
+                self._note("fails if a tensor that describes the module is on the GPU", error.cause)
+            errors = []
+        reached = sorted(self._reached) if self._judge and (errors or not problem) else []
+        if errors:
+            problem = ""
+        elif self._judge:
+            problem = self._judge.doubt or problem
+        new = list(sys.modules)[self._modules_before :]
+        imported = [name for name in new if name.startswith(("torch.", "placewise."))]
+        return Answer(problem, errors, self._notes, reached, imported)
+
+    def run(self, import_time: ImportTime) -> str:
+        """Returns why the call could not be checked, or nothing."""
+        code = self._call.code
+        if source.says_cpu_only(code.co_filename, code.co_firstlineno):
+            return CPU_ONLY
+        warnings.resetwarnings()
+        self._simulation.start()
+        machine = self._simulation.machine
+        # The last GPU is not the current one, so a bare .cuda() shows.
+        mover = Mover(machine.checked(machine.count() - 1), self._packages, self._histories)
+        constants = dict(_tagged(import_time))
+        sys.settrace(self._trace)
+        try:
+            with machine.collecting(lambda refusal: None, keep_going=True):
+                call = mover.call(self._call)
+        except Unmovable as error:
+            return str(error)
+        if not (mover.moved or call.is_of_a_module):
+            return NOTHING_TO_MOVE
+        self._is_advisory = _only_describes_a_module(call, mover.moved)
+        for history in mover.used:
+            self._reached.update(file_and_line((c, at)) for (_, at), c in history.sites.items())
+        self._judge = Judge(self._packages, mover, list(outwards(sys._getframe())), constants)
+        with machine.collecting(self._judge, keep_going=True):
+            problem = self._forward_and_backward(call, mover, self._judge)
+        if errors := self._simulation.not_simulated:
+            self._judge.errors.clear()  # What followed is not what a GPU would have run.
+            return str(errors[0]).partition(". ")[0].rstrip(".")
+        return problem
+
+    def _forward_and_backward(self, call: Call, mover: Mover, judge: Judge) -> str:
+        try:
+            result = call.run()
+            if inspect.isgenerator(result):
+                result = list(itertools.islice(result, _MOST_ITEMS))
+        except Exception as error:
+            return "" if judge.escaped(error) else f"its replay raised {type(error).__name__}"
+        outputs = list(tensors_of(result))
+        if not judge.errors and not judge.doubt and result is not call.receiver:
+            self._check_devices(outputs, mover)
+        before = dict(judge.errors)
+        try:
+            _backward(outputs, mover.moved)
+        except Exception as error:
+            if not judge.escaped(error):  # The program never ran it, and it fails on the CPU too.
+                judge.errors = before
+        return ""
+
+    def _check_devices(self, outputs: list[torch.Tensor], mover: Mover) -> None:
+        with unseen():
+            tags = [tag for tensor in outputs if not tensor.is_meta and (tag := tag_of(tensor))]
+        for tag in tags:
+            made = tag.origin.site and file_and_line(tag.origin.site)
+            if tag.index != mover.given.index and made and self._packages.files.get(made[0]):
+                where = "the CPU" if tag.index == HOST else tag.device
+                text = f"returns a tensor on {where} from inputs on {mover.device}"
+                self._note(text, "{}:{}".format(*made))
+
+    def _note(self, text: str, place: str) -> None:
+        file, _, number = place.rpartition(":")
+        if not source.is_ignored(file, line := int(number)):
+            code = linecache.getline(file, line).strip()
+            self._notes.append(Note(file, line, code, 1, f"{self._call.name} {text}"))
+
+    def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        if event == "line":
+            self._reached.add((frame.f_code.co_filename, frame.f_lineno))
+        return self._trace if self._packages.has_frame(frame) else None
+
+
+def _tagged(import_time: ImportTime) -> Iterator[tuple[Placement, tuple[Line, str]]]:
+    """Give the package's constants an origin, and forget what it has cached on the CPU."""
+    for cache in import_time.caches:
+        cache.cache_clear()
+    with unseen():
+        for tensor, line, name in import_time.constants():
+            place(tensor, origin := Placement(HOST, How.MADE))
+            yield origin, (line, name)
+
+
+def _only_describes_a_module(call: Call, moved: list[Any]) -> bool:
+    """Masks, sizes and permutations are given to a module on the CPU, which is moved afterwards."""
+    if not (call.is_constructor and isinstance(call.receiver, nn.Module)):
+        return False
+    given = [each for each in moved if not isinstance(each, nn.Parameter)]
+    return bool(given) and all(
+        isinstance(each, torch.Tensor) and not (each.is_floating_point() or each.is_complex())
+        for each in given
+    )
+
+
+class _EndOfReplay(Exception):
+    """Backward has come to the part of the graph that the program built."""
+
+
+def _end(_: object) -> None:
+    raise _EndOfReplay
+
+
+def _backward(outputs: list[torch.Tensor], inputs: list[Any]) -> None:
+    given = {each.grad_fn for each in inputs if isinstance(each, torch.Tensor)} - {None}
+    outputs = [each for each in outputs if each.grad_fn is not None and each.grad_fn not in given]
+    for node in given:  # The engine runs the newest nodes first.
+        node.register_prehook(_end)  # type: ignore[union-attr]
+    with contextlib.suppress(_EndOfReplay), torch.enable_grad():
+        torch.autograd.backward([(each * 1).real.sum() for each in outputs])  # dense gradients
+
+
+def warm_up(options: Options) -> None:
+    """Load, once, what each fork would have to. It leaves torch as it was."""
+    simulation = Lifetime(options, of_run=True)
+    with torch.inference_mode(False), torch.enable_grad():
+        simulation.start()
+        try:
+            weight = torch.ones(2, 2, dtype=torch.float32, device=options.device)
+            (weight.requires_grad_() @ weight).to(options.device).sum()
+        finally:
+            simulation.stop()
