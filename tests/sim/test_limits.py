@@ -49,6 +49,11 @@ def antialias(side):
     F.interpolate(gpu(1, 1, side, side), 1, mode="bilinear", antialias=True)
 
 
+@limit("Couldn't reduce launch bounds", 6200, 6100)
+def adaptive_pool(length):
+    F.adaptive_avg_pool1d(gpu(1, length, 2).requires_grad_().transpose(1, 2), 4).sum().backward()
+
+
 @limit("CUDNN_STATUS_NOT_SUPPORTED", True, False)
 def grid_sample(aligned):
     F.grid_sample(gpu(65_536, 1, 1, 1), gpu(65_536, 1, 1, 2), align_corners=aligned)

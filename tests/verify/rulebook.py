@@ -368,6 +368,47 @@ KERNELS = {
     "nansum_complex64": "returns cuda:0 complex64",
 }
 
+BAD_LAUNCH = error("CUDA error: invalid ...argument", "AcceleratorError")
+NOT_IN_CUDNN = error("cuDNN error: CUDNN_STATUS_NOT_SUPPORTED...")
+NO_FORWARD_MODE = error("Trying to use forward AD with {} that does not...", "NotImplementedError")
+
+# On an A100, the default model.
+LIMITS = {
+    "float16_attention_kernel": "returns 'ScaledDotProductFlashAttentionBackward0'",
+    "float32_attention_kernel": "returns 'ScaledDotProductEfficientAttentionBackward0'",
+    "float64_attention_kernel": "returns 'UnsafeViewBackward0'",
+    "attention_second_derivative": error("derivative for ..._backward is not implemented"),
+    "attention_second_derivative_float64": "returns cuda:0 float64",
+    **each("attention_many_heads fractional_pool_large_batch", BAD_LAUNCH),
+    "attention_large_batch_dropout": error("Efficient attention cannot produce valid seed..."),
+    "attention_float_mask": error("invalid dtype for bias - should match query's dtype"),
+    "attention_odd_rows": error("query is not correctly aligned (strideM)"),
+    **each("layer_norm group_norm", error("expected scalar type Half but found Float"), "mixed"),
+    "antialias_beyond_shared_memory": error("...Too much shared memory required: 49660 vs 49152"),
+    "adaptive_pool_backward_wide": error("INTERNAL ASSERT FAILED. Couldn't reduce launch..."),
+    **each("grid_sample_large_batch_cudnn rnn_many_steps", NOT_IN_CUDNN),
+    "unscale_bfloat16": no_dtype("BFloat16"),
+    "fused_adam_strides": error("params, grads, exp_avgs, and exp_avg_sqs must have same..."),
+    "float8_product": error("torch._scaled_mm is only supported on CUDA devices with compute..."),
+    "float8_product_odd_size": "skipped: needs compute capability 8.9",
+    "float8_mm": no_dtype("Float8_e4m3fn"),
+    "complex32_bmm": no_dtype("ComplexHalf"),
+    "int8_product_few_rows": error("self.size(0) needs to be greater than 16, but got 16"),
+    "coo_product_float16": no_dtype("Half"),
+    "lstsq_driver": error("torch.linalg.lstsq: `driver` other than `gels` is not supported..."),
+    "lstsq_without_full_rank_is_finite": "returns False",
+    "rnn_strided_state": error("rnn: hx is not contiguous"),
+    "rnn_output_changed": error("one of the variables needed for gradient computation has..."),
+    "rnn_forward_mode": NO_FORWARD_MODE.format("_cudnn_rnn"),
+    "rnn_cell_forward_mode": NO_FORWARD_MODE.format("_thnn_fused_gru_cell"),
+    "rnn_weight_buffers": "returns 1",
+    "integer_division_by_zero": INT64,
+    **each("attention_large_batch antialias_within_shared_memory grid_sample_large_batch", F32),
+    **each("ctc_deterministic_through_cudnn lu_without_pivots svd_driver", F32),
+    **each("unscale csr_product clamp_beyond gamma", F16, "float16"),
+    "rnn_under_bfloat16_autocast": F16,
+}
+
 AUTOCAST = {
     **each("mm matmul linear einsum conv2d prelu gru_cell attention", F16, "lowered"),
     **each("exp log rsqrt reciprocal sum prod norm pow softplus layer_norm", F32, "raised"),
@@ -469,6 +510,7 @@ TOPICS = {
     "indexing": INDEXING,
     "kernels": KERNELS,
     "layers": LAYERS,
+    "limits": LIMITS,
     "memory": MEMORY,
     "objects": OBJECTS,
     "optimizers": OPTIMIZERS,

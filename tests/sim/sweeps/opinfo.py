@@ -150,20 +150,20 @@ def dtypes(names):
     """Each dtype that OpInfo lists for CUDA works both ways, and the CPU's others are refused."""
     for op in entries(names):
         cuda, cpu = set(op.supported_dtypes("cuda")), set(op.supported_dtypes("cpu"))
-        for dtype in sorted(cuda | cpu | {torch.complex32}, key=str):
+        if torch.complex32 in cpu - cuda:
+            left_out("complex32 where it is not listed for CUDA, which torch does not test")
+            cpu.remove(torch.complex32)
+        for dtype in sorted(cuda | cpu, key=str):
             trains = op.supports_autograd and dtype in op.supported_backward_dtypes("cuda")
             trains &= dtype in cuda and dtype.itemsize == 2 * (1 + dtype.is_complex)
             trains &= dtype.is_floating_point or dtype.is_complex
             some = attempt(first_samples, (op, dtype, trains), {})
             if isinstance(some, Exception):
-                if dtype in cuda | cpu:
-                    fault(label(op), f"samples of {dtype}: {some!r}")
-                else:
-                    left_out("dtypes that CUDA lacks, without samples")
+                fault(label(op), f"samples of {dtype}: {some!r}")
                 continue
             outcomes = (attempt(both_ways, (op, *sample), {}) for sample in some)
             failures = [outcome for outcome in outcomes if isinstance(outcome, Exception)]
-            counts["listed for CUDA" if dtype in cuda else "not listed"] += 1
+            counts["listed for CUDA" if dtype in cuda else "for the CPU alone"] += 1
             counts["with backward in half precision"] += trains
             if dtype in cuda:
                 for error in failures[:1]:

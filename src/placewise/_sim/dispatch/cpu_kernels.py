@@ -94,23 +94,28 @@ class _HalfGraph:
 
 
 # With no callbacks, in which Ctrl-C would be lost.
-_half_graphs: list[weakref.ref[_HalfGraph]] = []
+_watched: list[weakref.ref[Any]] = []
+
+
+def watch_backward_while(alive: object) -> None:
+    """Have backward take the exact path for as long as this object lives."""
+    if len(_watched) % 256 == 255:
+        _forget_dead_graphs()
+    _watched.append(weakref.ref(alive))
 
 
 def note_half_graph(result: Any) -> None:
     for tensor in tensors_in([result]):
         if tensor.dtype in _NARROW and tensor.grad_fn is not None:
             node: Any = tensor.grad_fn
-            if len(_half_graphs) % 256 == 255:
-                _forget_dead_graphs()
-            _half_graphs.append(weakref.ref(node.metadata.setdefault("placewise", _HalfGraph())))
+            watch_backward_while(node.metadata.setdefault("placewise", _HalfGraph()))
 
 
 def _forget_dead_graphs() -> None:
-    _half_graphs[:] = [graph for graph in _half_graphs if graph() is not None]
+    _watched[:] = [graph for graph in _watched if graph() is not None]
 
 
 def backward_needs_exact_path() -> bool:
     _forget_dead_graphs()
-    checked = current().backend.checks_backward or bool(_half_graphs)
+    checked = current().backend.checks_backward or bool(_watched)
     return checked or C._get_deterministic_algorithms()

@@ -15,13 +15,19 @@ from placewise._sim.core.backend import Failure
 from placewise._sim.core.call import Call
 from placewise._sim.core.dtypes import HALVES, INTEGERS
 from placewise._sim.core.machine import not_simulated
-from placewise._sim.core.placement import is_wrapper, tensors_in
+from placewise._sim.core.placement import home_of, is_wrapper, tensors_in
 from placewise._sim.core.registry import Registry
 from placewise._sim.core.torch_private import C, unseen
-from placewise._sim.dispatch.cpu_kernels import invoke, note_half_graph, recast
+from placewise._sim.dispatch.cpu_kernels import (
+    invoke,
+    note_half_graph,
+    recast,
+    watch_backward_while,
+)
 
 from . import linalg
 from .rules.dtypes import CUDA_ONLY
+from .rules.limits.layers import is_wide_and_strided
 from .rules.table import rows
 
 # Each gives the functional form's result, or `NotImplemented` where the CPU's kernel will do.
@@ -190,6 +196,14 @@ def _softmax_backward(call: Call) -> Any:
     if (call["output"].dtype, call["input_dtype"]) != (torch.float32, torch.float16):
         return NotImplemented
     return getattr(_aten, call.signature.name)(*call.args[:3], torch.float32).half()
+
+
+@_kernel("_adaptive_avg_pool2d")
+def _adaptive_pooling(call: Call) -> Any:
+    """Its backward has a limit, and saves this input."""
+    if is_wide_and_strided([call["self"]]):
+        watch_backward_while(home_of(call["self"]))
+    return NotImplemented
 
 
 @_kernel("nansum")

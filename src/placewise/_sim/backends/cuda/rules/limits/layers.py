@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch._prims_common import suggest_memory_format
 
 from placewise._sim.core.call import Call
 from placewise._sim.core.dtypes import HALVES
@@ -64,6 +65,30 @@ def _antialias_weights(call: Call) -> str:
         "Provided interpolation parameters can not be handled with current algorithm "
         "implementation. Please reduce the scale factor. Too much shared memory required: "
         f"{needed} vs {_SHARED_MEMORY}"
+    )
+    return first((needed > _SHARED_MEMORY, message))
+
+
+def is_wide_and_strided(tensors: list[torch.Tensor]) -> bool:
+    given = tensors[0]
+    return not given.is_contiguous() and given.size(-1) > _SHARED_MEMORY // 16
+
+
+@_limit(
+    "_adaptive_avg_pool2d_backward",
+    "call .contiguous() on the pooling layer's input",
+    watch=Watch("adaptive_avg_pool1d adaptive_avg_pool2d", FLOATS, is_wide_and_strided),
+)
+def _adaptive_pooling_bounds(call: Call) -> str:
+    """cuda/AdaptiveAveragePooling.cu keeps two integers a column in shared memory."""
+    given = call["self"]
+    if given.dim() != 4 or suggest_memory_format(given) != torch.channels_last:
+        return ""
+    needed = (1 + sum(call["grad_output"].shape[2:])) * given.itemsize + 8 * given.size(3)
+    message = (
+        'false INTERNAL ASSERT FAILED at "aten/src/ATen/native/cuda/AdaptiveAveragePooling.cu", '
+        "please report a bug to PyTorch. Couldn't reduce launch bounds to accommodate "
+        "sharedMemPerBlock limit"
     )
     return first((needed > _SHARED_MEMORY, message))
 
