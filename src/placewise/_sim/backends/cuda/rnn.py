@@ -66,7 +66,8 @@ def _flatten(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return weights[0].new_empty(0)  # The layer's call says what is misplaced.
         buffer = torch.cat([weight.flatten() for weight in weights])
         for weight, part in zip(weights, buffer.split([w.numel() for w in weights]), strict=True):
-            weight.set_(part.view_as(weight))
+            with C._AutoDispatchBelowADInplaceOrView():  # as in a kernel, so no version changes
+                weight.set_(part.view_as(weight))
     return buffer
 
 
