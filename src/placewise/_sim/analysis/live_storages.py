@@ -56,9 +56,10 @@ class Ledger:
         self._lock = threading.RLock()
         self._busy = False
 
-    def knows(self, storage: Any) -> bool:
+    def use_of(self, storage: Any) -> Use | None:
+        """`None` for a storage that has not been entered."""
         holder = self._holders.get(id(storage))
-        return holder is not None and holder() is storage
+        return holder.use if holder is not None and holder() is storage else None
 
     def enter(
         self,
@@ -104,7 +105,7 @@ class Ledger:
         holder = self._holders.get(id(storage))
         if holder is None or holder.use is use or holder() is not storage:
             return
-        with self._books():
+        with self._lock:
             if (claim := holder.claim) is not None:
                 self._histories[holder.index].move(claim.number, claim.block.size, holder.use, use)
             holder.use = use

@@ -51,15 +51,18 @@ class Footprint(Watcher):
     def calling(self, name: str, tensors: list[torch.Tensor]) -> None:
         """A tensor from an earlier simulation counts from its first use."""
         for tensor in tensors:
+            kind = type(tensor)
+            if kind not in PLAIN_TYPES:
+                continue
             home = home_of(tensor)
             tag = home._placewise
             if tag is None or tag.index == HOST:
                 continue
-            kind = type(tensor)
-            is_new = kind in PLAIN_TYPES and not self.ledger.knows(home)
-            if is_new and isinstance(home, torch.UntypedStorage):
+            use = self.ledger.use_of(home)
+            if use is None and isinstance(home, torch.UntypedStorage):
                 self.ledger.enter(home, tag.index)
-            if kind is torch.nn.Parameter:  # FSDP's whole ones are in a module only for a while.
+            # FSDP's whole parameters are in a module only for a while.
+            if kind is torch.nn.Parameter and use is not Use.PARAMETERS:
                 self.ledger.assign(home, Use.PARAMETERS)
 
     def backward_began(self) -> None:

@@ -14,6 +14,7 @@ from placewise._sim.core.frames import user_site
 from placewise._sim.core.machine import Machine, current, state
 from placewise._sim.core.placement import (
     HOST,
+    PLAIN_TYPES,
     How,
     Placement,
     first_gpu,
@@ -62,8 +63,8 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
                 if placement.name not in state.ready:
                     _require_present(machine, tensor, placement)
                 mixed |= placement.index != source.index
-            if plan.needs.rule:
-                _apply_rule(plan.needs.rule, args, kwargs)
+            if plan.rule:
+                apply_rule(plan.rule, args, kwargs)
             target, path = source.derived, _path_within_a_gpu(plan, tensors)
             if mixed and plan.needs.follows_first:
                 target = placements[0].for_result()
@@ -102,12 +103,17 @@ def made_on(target: Placement, result: Any) -> Any:
     return result
 
 
-def _is_unusual(tensor: torch.Tensor) -> bool:
-    return is_wrapper(tensor) or tensor.layout != torch.strided
+def _any_unusual(tensors: list[torch.Tensor]) -> bool:
+    for tensor in tensors:
+        if tensor.layout is not torch.strided or (
+            type(tensor) not in PLAIN_TYPES and is_wrapper(tensor)
+        ):
+            return True
+    return False
 
 
 def _path_within_a_gpu(plan: Plan, tensors: list[torch.Tensor]) -> _Path:
-    exact = plan.exact or any(map(_is_unusual, tensors))
+    exact = plan.exact or _any_unusual(tensors)
     exact = exact or (tensors[0].dtype in plan.exact_dtypes and plan.suspects(tensors))
     if exact or (plan.needs.nondeterministic and C._get_deterministic_algorithms()):
         return _Path.EXACT
@@ -197,7 +203,7 @@ def _is_scalar_arithmetic(plan: Plan, tensors: list[torch.Tensor], tags: list[Pl
     return tags[0].index == HOST and tensors[0].dim() == 0 and not in_place
 
 
-def _apply_rule(rule: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def apply_rule(rule: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """A rule passes over a spelling of the call that it does not know, but hides no fault."""
     if _binds(rule, len(args), *kwargs):
         refuse(rule(*args, **kwargs) or None)

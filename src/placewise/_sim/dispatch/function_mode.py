@@ -8,9 +8,10 @@ from torch.overrides import TorchFunctionMode
 
 from placewise._sim.core.frame_tricks import calls_torch
 from placewise._sim.core.frames import hide_own_frames
-from placewise._sim.core.machine import state
+from placewise._sim.core.machine import current, state
 from placewise._sim.core.placement import (
     ATOMS,
+    HOST,
     PLAIN_TYPES,
     first_gpu,
     guessing,
@@ -26,9 +27,12 @@ from placewise._sim.core.torch_private import (
 )
 
 from . import fake_calls, mode_stack
-from .calls import after_failure, check_results, run, under_autocast
+from .calls import after_failure, apply_rule, check_results, run, under_autocast
 from .plans import Plan, plans
 from .python_functions import descend
+
+# An optimizer asks each parameter for its gradient several times a step, and for its step count.
+_ASKED_OFTEN = frozenset({"grad.__get__", "item"})
 
 
 class Interceptor(TorchFunctionMode, mode_stack.Ours):
@@ -38,16 +42,37 @@ class Interceptor(TorchFunctionMode, mode_stack.Ours):
     ) -> Any:
         try:
             plan = plans[func]
-            if plan.blind:
+            target: Any = None
+            if plan.simplest and not kwargs:
+                try:  # `_one_gpu`, written out for the commonest arguments
+                    for value in args:
+                        if type(value) in PLAIN_TYPES:
+                            tag = value.untyped_storage()._placewise
+                            if target is None:
+                                target = tag.derived
+                            elif tag.name is not target.name:
+                                target = False
+                                break
+                        elif type(value) not in ATOMS:
+                            target = _one_gpu(plan, args, None)
+                            break
+                except (AttributeError, RuntimeError):
+                    target = False
+            elif plan.blind:
                 return func(*args, **kwargs) if kwargs else func(*args)
-            target = _one_gpu(plan, args, None) if plan.simple else None
-            if kwargs and target:
+            elif plan.simple and (target := _one_gpu(plan, args, None)) and kwargs:
                 placing = "device" in kwargs or "pin_memory" in kwargs
                 target = not placing and _one_gpu(plan, kwargs.values(), target)
-            if not target or (state.autocast_used and under_autocast()):
-                return _intercept(func, types, args, kwargs or {})
+            if (
+                not target
+                or target.name not in state.fast
+                or (state.autocast_used and under_autocast())
+            ):
+                return _intercept(plan, func, types, args, kwargs or {})
 
             state.operations += 1
+            if plan.rule is not None:
+                apply_rule(plan.rule, args, kwargs or {})
             try:
                 result = func(*args, **kwargs) if kwargs else func(*args)
             except Exception as error:
@@ -111,16 +136,19 @@ class _Deferral(threading.local):
 _deferral = _Deferral()
 
 
-def _intercept(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _intercept(
+    plan: Plan, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     if state.machine is None:  # A thread may outlive its simulation.
         return func(*args, **kwargs)
+    if plan.name in _ASKED_OFTEN and _has_nothing_to_do(plan, func, args[0]):
+        return func(*args, **kwargs)
     if fake_calls.is_fake_call(args):
-        return fake_calls.call(plans[func], func, types, args, kwargs)
+        return fake_calls.call(plan, func, types, args, kwargs)
     for kind in types:
         overrides = kind not in PLAIN_TYPES and kind.__torch_function__ is not no_function_override
         if overrides and subclasses_enabled():
             return _defer(func, args, kwargs)
-    plan = plans[func]
     if plan.in_python:
         return descend(func, types, args, kwargs)
     handler = plan.handler or run
@@ -130,6 +158,20 @@ def _intercept(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, A
     if plans.backend.checks_results:
         check_results(result, args, kwargs)
     return result
+
+
+def _has_nothing_to_do(plan: Plan, func: Any, tensor: Any) -> bool:
+    if type(tensor) not in PLAIN_TYPES:
+        return False
+    try:
+        if plan.name == "item":
+            return not current().watchers and tensor.untyped_storage()._placewise.index == HOST
+        if not tensor.is_leaf:  # Asking would warn.
+            return False
+        gradient = func(tensor)
+        return gradient is None or not gradient.untyped_storage()._placewise.guessed
+    except (AttributeError, RuntimeError):  # It has no tag, or no storage.
+        return False
 
 
 def _defer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

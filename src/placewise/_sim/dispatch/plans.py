@@ -1,6 +1,6 @@
 """What to do with each torch function, decided once, from its name."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -33,6 +33,8 @@ class Plan:
     name: str
     blind: bool  # Just call it.
     simple: bool  # On one GPU, call it and tag the results, unless `exact_dtypes` has the dtype.
+    simplest: bool  # It is simple, whatever the dtype.
+    rule: Callable[..., Any] | None
     handler: Handler | None
     needs: Needs
     in_python: bool
@@ -73,15 +75,20 @@ def _plan(function: Any, backend: Backend, handlers: dict[str, Handler]) -> Plan
     heavy = (key if key.endswith("__") else key.removesuffix("_")) in HEAVY_FUNCTIONS
     exact = is_operator or in_python or needs.exact
     random = not exact and key.isidentifier() and draws_random_numbers(key)
+    blind = (blind and handler is None) or name.startswith("profiler::")
+    simple = not (blind or handler or exact or random or needs.nondeterministic)
+    exact_dtypes = needs.exact_dtypes | (HALVES if heavy else set())
     return Plan(
         name,
-        blind=(blind and handler is None) or name.startswith("profiler::"),
-        simple=not (handler or needs.rule or exact or random or needs.nondeterministic),
+        blind=blind,
+        simple=simple,
+        simplest=simple and not exact_dtypes,
+        rule=needs.rule,
         handler=handler,
         needs=needs,
         in_python=in_python,
         exact=exact,
-        exact_dtypes=needs.exact_dtypes | (HALVES if heavy else set()),
+        exact_dtypes=exact_dtypes,
         heavy=heavy,
         random=random,
         quiet=key in VIEWS or key.startswith("_foreach_"),
