@@ -1,7 +1,7 @@
 """Two AdamW steps of a Llama of 8 billion parameters. Size it on a laptop:
 
 placewise run --no-values --model H100 examples/will_it_fit.py  # out of memory
-placewise run --no-values --model H100 examples/will_it_fit.py --checkpointing --fused
+placewise run --no-values --model H100 examples/will_it_fit.py --checkpointing
 placewise run --ranks 64 --model H100 examples/will_it_fit.py --checkpointing --size 70B
 """
 
@@ -43,17 +43,17 @@ def sharded(model):
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--size", type=str.upper, choices=SIZES, default="8B")
+    parser.add_argument("--batch", type=int, default=2, help="sequences for each GPU")
     parser.add_argument("--checkpointing", action="store_true", help="compute activations twice")
-    parser.add_argument("--fused", action="store_true", help="AdamW without temporaries")
     arguments = parser.parse_args()
 
     model = llama(arguments.size)
     if arguments.checkpointing:
         model.gradient_checkpointing_enable()
     model = sharded(model) if "RANK" in os.environ else model.to("cuda", torch.bfloat16)
-    optimizer = torch.optim.AdamW(model.parameters(), fused=arguments.fused or None)
+    optimizer = torch.optim.AdamW(model.parameters())
     for step in range(2):
-        tokens = torch.randint(VOCABULARY, (1, TOKENS)).cuda()
+        tokens = torch.randint(VOCABULARY, (arguments.batch, TOKENS)).cuda()
         loss = model(tokens, labels=tokens).loss
         loss.backward()
         optimizer.step()

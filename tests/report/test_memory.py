@@ -296,7 +296,8 @@ def test_an_interrupt_at_any_step_of_the_books_leaves_them_usable():
 def test_the_recorder_keeps_no_tensor_or_frame_alive(recording):
     def work():
         tensor = torch.ones(2).cuda()
-        str(tensor), tensor[0].item(), tensor.to("cpu", non_blocking=True).sum()
+        copy = tensor.to("cpu", non_blocking=True)
+        str(tensor), tensor[0].item(), copy.sum()
         return weakref.ref(tensor)
 
     gc.disable()

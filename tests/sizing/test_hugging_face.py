@@ -45,6 +45,6 @@ def test_the_example_fits_once_it_is_changed(placewise_run):
     pytest.importorskip("transformers")
     command = ["--no-values", "--model", "H100", EXAMPLE]
     assert "torch.OutOfMemoryError" in placewise_run(*command).stderr
-    changed = placewise_run(*command, "--checkpointing", "--fused")
+    changed = placewise_run(*command, "--checkpointing")
     assert changed.returncode == 0, changed.stderr
     assert "GiB left" in changed.stderr
