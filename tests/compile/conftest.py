@@ -16,3 +16,9 @@ def any_gpu(request):
     options = {"device": "mps"} if request.param == "mps:0" else {"gpus": 2}
     with placewise.simulate(**options):
         yield torch.device(request.param)
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Triton's compiler takes most of a kernel's time."""
+    monkeypatch.setenv("PLACEWISE_TRITON_COMPILE", "0")

@@ -140,6 +140,10 @@ class TestOnCuda:
         text = "def f(x):\n    return torch.jit.wait(torch.jit.fork(torch.neg, x)) + x\n"
         assert torch.jit.CompilationUnit(text).f(torch.ones(1, device=GPU)).device == GPU
 
+    def test_a_method_of_a_class_written_in_cpp(self):
+        torch.ones(1, device=GPU)
+        assert torch.classes.profiling._ScriptProfile()._dump_stats() == []
+
     def test_autocast_reaches_a_trace(self):
         x = torch.ones(2, device=GPU)
         traced = torch.jit.trace(nn.Linear(2, 2).to(GPU), x)

@@ -8,10 +8,11 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any
 
 import torch
+from torch.autograd.function import FunctionMeta
 
 from placewise._sim.core.frames import is_ours
 from placewise._sim.core.machine import current, state
@@ -131,7 +132,15 @@ def _wrap_value(original: Any, builder: Any, value: Any) -> Any:
     for real, ours in python_functions.PREDICATES.values():
         if value is ours:
             return torch._dynamo.variables.TorchInGraphFunctionVariable(real)
+    if _is_early_apply(value):
+        value = value.__self__.apply
     return original(builder, value)
+
+
+def _is_early_apply(value: Any) -> bool:
+    """An autograd function's `apply` that a library gave a name before the simulation began."""
+    bound = type(value) is MethodType
+    return bound and isinstance(value.__self__, FunctionMeta) and value.__name__ == "apply"
 
 
 def _add_guard(manager: Any, check: Callable[[Any], bool], text: str, guard: Any) -> None:

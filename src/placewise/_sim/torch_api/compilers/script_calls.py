@@ -28,6 +28,7 @@ from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch.calls import made_on
 from placewise._sim.dispatch.dispatch_mode import exactly
+from placewise._sim.options import DEVICE_TYPES
 
 from .lines import caller_at
 
@@ -51,11 +52,11 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     "aten::to": _to,
     "aten::tensor": torch.tensor,
     "aten::as_tensor": torch.as_tensor,
-    **{f"aten::{name}": operator.methodcaller(name) for name in ("cpu", "cuda", "get_device")},
-    **{
-        f"prim::{name}": operator.attrgetter(name)
-        for name in ("device", "grad", "is_cpu", "is_cuda", "is_mps")
-    },
+    "aten::get_device": operator.methodcaller("get_device"),
+    "prim::device": operator.attrgetter("device"),
+    "prim::grad": operator.attrgetter("grad"),
+    **{f"aten::{kind}": operator.methodcaller(kind) for kind in ("cpu", *DEVICE_TYPES)},
+    **{f"prim::is_{kind}": operator.attrgetter(f"is_{kind}") for kind in ("cpu", *DEVICE_TYPES)},
 }
 _READ_VALUES = frozenset({"aten::allclose", "aten::equal", "aten::item"})
 

@@ -14,8 +14,10 @@ from torch.overrides import TorchFunctionMode
 from placewise._sim.core.placement import HOST, home_of, placement_of, surroundings, tensors_in
 from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C, unseen
+from placewise._sim.options import DEVICE_TYPES
 
 _CPU = torch.device("cpu")
+_MOVES = ("to", "cpu", *DEVICE_TYPES)
 _PROXIES = "torch.fx.experimental.proxy_tensor"
 _RESULT = "placewise_result"
 
@@ -45,7 +47,7 @@ class _Recorder(TorchFunctionMode):
         last = end.prev()
         result = func(*args, **kwargs)
         with unseen():
-            if end.prev() == last and getattr(func, "__name__", "") in ("to", "cpu", "cuda"):
+            if end.prev() == last and getattr(func, "__name__", "") in _MOVES:
                 result.to(_CPU)  # A move that had nothing to do this time is written down too.
             if results := tensors_in([result]):
                 node = end.prev()

@@ -18,6 +18,7 @@ from placewise._sim.core.placement import HOST, device_at
 from placewise._sim.core.refusal import refuse
 from placewise._sim.core.torch_private import undispatched, unseen
 from placewise._sim.dispatch.calls import require_present
+from placewise._sim.no_values.memory import mark_of, overwritten
 from placewise._sim.torch_api.transfers import is_pinned
 
 from .builder import Builder
@@ -92,6 +93,8 @@ def launch(source: Any, metadata: Any, grid: Sequence[Any], values: Sequence[Any
         )
 
     state.operations += 1
+    if not machine.options.values and _left_out(tensors):
+        return
     run = functools.partial(
         _run, source.fn, metadata.debug, sizes, arguments.names, arguments.makers
     )
@@ -100,6 +103,16 @@ def launch(source: Any, metadata: Any, grid: Sequence[Any], values: Sequence[Any
     if machine.watchers:  # They are told ahead, but only running shows what the kernel touches.
         with memory.rolled_back(), unseen():
             machine.watchers.launching(_describe(source.name, index, tensors, memory, run))
+
+
+def _left_out(tensors: list[torch.Tensor]) -> bool:
+    """A kernel cannot run on unknown values, and then any of its tensors may be an output."""
+    with unseen():
+        if not any(mark_of(tensor.untyped_storage()) for tensor in tensors):
+            return False
+        for tensor in tensors:
+            overwritten(tensor)
+    return True
 
 
 def _check_pointer(name: str, tensor: torch.Tensor, index: int) -> None:

@@ -5,16 +5,18 @@ survive any arithmetic. A pointer that was loaded from a table has none, and may
 """
 
 import gc
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
+import triton
 from triton._C.libtriton import interpreter as native
 
 from placewise._sim.core.call import Refusal
-from placewise._sim.core.frames import describe, user_site
+from placewise._sim.core.frames import describe, user_frames
 from placewise._sim.core.machine import not_simulated
 from placewise._sim.core.placement import real_device
 from placewise._sim.core.refusal import refuse
@@ -24,6 +26,7 @@ Array = np.ndarray[Any, Any]
 _BITS = 48
 ADDRESS = np.uint64((1 << _BITS) - 1)
 _MOST_POLLS = 10_000
+_TRITON = os.path.dirname(triton.__file__) + os.sep
 
 
 class _Span(NamedTuple):
@@ -91,11 +94,11 @@ class Memory:
             addresses = addresses[addresses > end - size]
 
     def _refuse(self, where: str, writing: bool) -> NoReturn:
-        site = user_site()
+        frame = next(it for it in user_frames() if not it.f_code.co_filename.startswith(_TRITON))
         message = (
             f"Triton kernel {self._kernel} {'stores' if writing else 'loads'} out of bounds: "
-            f"program {self._program} reaches {where}"
-            f"{f', at {describe(site)}' if site else ''}"
+            f"program {self._program} reaches {where}, "
+            f"at {describe((frame.f_code, frame.f_lasti))}"
         )
         fix = "mask the access, or check the offsets. A real GPU may let it pass silently"
         refuse(Refusal(message, fix=fix, misplaced=False))
