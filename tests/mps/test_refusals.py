@@ -84,6 +84,8 @@ ACCEPTED = {
     "uneven max pool": lambda: F.adaptive_max_pool2d(mps(1, 5, 5), 2),
     "integer product": lambda: mps(2, 2).long() @ mps(2, 2).long(),
     "huge view": lambda: mps(1).expand(1 << 25, 1 << 25),
+    "17 dimensions in a view": torch.inference_mode()(lambda: mps(1).reshape([1] * 17)),
+    "vmap": lambda: torch.vmap(lambda row: row.new_zeros(2) + row.sum())(mps(2, 2)),
     "jagged": lambda: torch.nested.nested_tensor([mps(2, 2), mps(3, 2)], layout=torch.jagged),
     "coordinates": lambda: cpu(2, 2).to_sparse().to("mps"),
     "dropout in training": lambda: attend(*[mps(2, 2, requires_grad=True)] * 3, dropout_p=0.1),

@@ -8,6 +8,7 @@ import torch
 from placewise._sim.core.call import Call, Refusal, operands_of
 from placewise._sim.core.dtypes import HALVES
 from placewise._sim.core.machine import current
+from placewise._sim.core.placement import home_of
 from placewise._sim.core.type_names import scalar_type_name
 
 from .allocator import too_large
@@ -34,9 +35,10 @@ def check_result(result: torch.Tensor, given: list[torch.Tensor]) -> Refusal | N
     if result.is_nested or result.layout != torch.strided:
         known = any((t.is_nested, t.layout) == (result.is_nested, result.layout) for t in given)
         return None if known else _layout(result)
-    if result._is_view():
-        return None
-    return _dimensions(result) or check_size(result.untyped_storage().nbytes())
+    home = home_of(result)
+    if not isinstance(home, torch.UntypedStorage) or any(home_of(t) is home for t in given):
+        return None  # No memory was asked for.
+    return _dimensions(result) or check_size(home.nbytes())
 
 
 def _layout(tensor: torch.Tensor) -> Refusal | None:
