@@ -157,7 +157,6 @@ def test_a_graph_from_make_fx():
     assert make_fx(shifted)(gpu(2))(gpu(2)).device == GPU
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="needs redispatch_function")
 @pytest.mark.parametrize("record", [False, True])
 def test_a_higher_order_operator(record):
     with placewise.simulate(gpus=2, record=record):

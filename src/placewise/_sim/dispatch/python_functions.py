@@ -71,6 +71,10 @@ def descend(
     func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any], run: Handler = calls.run
 ) -> Any:
     """`run` takes a function that cannot be followed."""
+    if isinstance(func, torch._ops.HigherOrderOperator):  # This is the rest of its `__call__`.
+        keys = torch._ops._compute_keyset(args, kwargs, func.non_fallthrough_keys)
+        with mode_stack.seen():
+            return func.dispatch(keys.highestPriorityTypeId(), *args, **kwargs)
     asker = handed_over_by()
     if asker is None:  # A Python method that shadows a builtin one, which is what called us.
         return run(func, args, kwargs)

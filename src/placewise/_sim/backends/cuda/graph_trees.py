@@ -43,7 +43,7 @@ class _Output(NamedTuple):
 class _Overwritten(Placement):
     def __init__(self, index: int, stack_trace: str) -> None:
         super().__init__(index, How.COMPUTED)
-        self.name = "overwritten"
+        self.name, self.derived = "overwritten", self  # No path takes it for a GPU's tensor.
         self.unreadable = _MESSAGE.format(stack_trace)
 
 

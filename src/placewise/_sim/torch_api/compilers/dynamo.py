@@ -57,7 +57,9 @@ def _adapt(patches: TorchPatches) -> None:
     _forget(dynamo, compiled)
     convert = functools.partial(_convert_frame, compiled)
     patches.wrap(dynamo.convert_frame.CatchErrorsWrapper, "__call__", convert)
-    patches.wrap(dynamo.symbolic_convert.InstructionTranslator, "run", _trace)
+    patches.wrap(dynamo.convert_frame, "compile_frame", mode_stack.call_lifted)  # Export's way in.
+    for name in ("__init__", "run"):
+        patches.wrap(dynamo.symbolic_convert.InstructionTranslator, name, _trace)
     patches.wrap(dynamo.trace_rules, "check_file", _check_file)
     patches.wrap(dynamo.variables.builder.VariableBuilder, "_wrap", _wrap_value)
     patches.wrap(dynamo.guards.GuardBuilder, "TENSOR_MATCH", _guard_tensor)
@@ -116,9 +118,9 @@ def _count_as_compiled() -> None:
         set_count(1)
 
 
-def _trace(original: Any, translator: Any) -> Any:
+def _trace(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     with mode_stack.seen():
-        return original(translator)
+        return original(*args, **kwargs)
 
 
 def _check_file(original: Any, filename: str | None, *args: Any, **kwargs: Any) -> Any:
