@@ -6,6 +6,7 @@ the interpreter has loaded already. That is why it cannot use `placewise._sim.im
 
 from __future__ import annotations
 
+import gc
 import sys
 
 TYPE_CHECKING = False
@@ -54,12 +55,23 @@ class _Watch:
         return None
 
     def execute(self, loader: Loader, module: ModuleType) -> None:
-        self._unfinished += 1
+        # These imports make half a million objects and almost no garbage. Not searching them again
+        # and again saves about as much time as the simulator takes to load.
+        pause = module.__name__ == "torch" and gc.isenabled() and not gc.get_freeze_count()
         try:
-            loader.exec_module(module)
+            if pause:
+                gc.disable()
+            self._unfinished += 1
+            try:
+                loader.exec_module(module)
+            finally:
+                self._unfinished -= 1
+            self.call_back_if_ready()
         finally:
-            self._unfinished -= 1
-        self.call_back_if_ready()
+            if pause:
+                gc.freeze()
+                gc.unfreeze()  # They are now in the oldest generation.
+                gc.enable()
 
     def call_back_if_ready(self) -> None:
         if not self._unfinished and sys.modules.get("torch") and self in sys.meta_path:
