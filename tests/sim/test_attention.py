@@ -128,3 +128,18 @@ def test_the_kernels_refuse_cpu_tensors():
     x = heads().cpu()
     with pytest.raises(NotImplementedError, match="from the 'CPU' backend"):
         torch._scaled_dot_product_flash_attention(x, x, x)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_trace_runs_on_any_device():
+    x = heads(dtype=torch.float).detach()
+    traced = torch.jit.trace(lambda x: attend(x, x, x), x, check_trace=False)
+    torch.testing.assert_close(traced(x.cpu()), attend(x, x, x).cpu())
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_strided_nested_tensors_may_be_transposed():
+    rows = [heads(length=length)[0].detach() for length in (3, 5)]
+    x = torch.nested.nested_tensor([row.transpose(0, 1) for row in rows]).transpose(1, 2)
+    for got, row in zip(attend(x, x, x, is_causal=True).unbind(), rows, strict=True):
+        torch.testing.assert_close(got, attend(*[row[None]] * 3, is_causal=True)[0])

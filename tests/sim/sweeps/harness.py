@@ -99,7 +99,7 @@ def compare(name, call, cpu_call, device=GPU, random=False, weights=((), ())):
         counts["with random values"] += 1
     else:
         # Attention sums in another order than the CPU's kernel does.
-        close = {"atol": 2e-4, "rtol": 1e-4} if "attention" in name.lower() else {}
+        close = {"atol": 2e-4, "rtol": 1e-4} if re.search("(?i)attention|transformer", name) else {}
         same_values(name, got, expected, **close)
         reference = gradients(expected, (cpu_call[1:], weights[1]))
         same_values(name, [g for g, _ in found], [g for g, _ in reference], **close)

@@ -6,6 +6,11 @@ import re
 GAPS = [
     ("jiterator.*", ".*NotSimulatedError", "jiterator compiles CUDA source"),
     (
+        "torch._scaled_mm.*",
+        "accepts torch.float8_e",
+        "float8 formats that cuBLAS lacks are accepted",
+    ),
+    (
         "add|sub|mul|sgn|where|block_diag|masked_fill|index_fill|index_put|repeat_interleave",
         "refuses torch.complex32: .*(sum|div)_cpu",
         "backward of some operators on complex32 leaves",

@@ -48,7 +48,9 @@ def modules(names):
             if given is None:
                 left_out("samples without an input")
                 continue
-            layer = info.module_cls(*made.args, **made.kwargs).to(GPU).train(training)
+            layer = (
+                info.module_cls(*made.args, **made.kwargs).to(GPU, torch.float32).train(training)
+            )
             # cuDNN refuses backward through a recurrent layer in evaluation.
             with torch.backends.cudnn.flags(enabled=training):
                 compare_layer(info.name, layer, given.args, given.kwargs)

@@ -105,7 +105,7 @@ def _attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (sharded := sharded_attention.attend(func, args, kwargs)) is not None:
         return sharded
     call = _described(args, kwargs)
-    if call is None:
+    if call is None or C._is_tracing():  # A trace records the function, and not its kernel.
         return run(func, args, kwargs)
     if not autocast.is_on():
         return _attend(func, call)
@@ -127,8 +127,10 @@ def _attend(func: Any, call: Attention) -> Any:
         backend = _chosen(call)
         with mode_stack.seen():
             return _OPERATORS[backend](call)[0]
-    if all(tensor.is_nested for tensor in call.inputs):
-        _chosen(call)
+    if all(tensor.is_nested for tensor in call.inputs) and _chosen(call) != "MATH":
+        if call.query.layout == torch.strided and call.attn_mask is None:
+            with mode_stack.seen():
+                return _by_sequence(func, call)
     # torch's own body complains, or returns early. The CPU may need a back end that is off.
     with _switching:
         enabled = C._get_math_sdp_enabled()
@@ -137,6 +139,14 @@ def _attend(func: Any, call: Attention) -> Any:
             return run(func, (), call._asdict())
         finally:
             C._set_sdp_use_math(enabled)
+
+
+def _by_sequence(func: Any, call: Attention) -> Tensor:
+    """The fused kernels take nested tensors that the CPU's math does not."""
+    options = dict(list(call._asdict().items())[3:])
+    sequences = zip(*(tensor.unbind() for tensor in call.inputs), strict=True)
+    results = [func(*(t[None] for t in inputs), **options)[0] for inputs in sequences]
+    return torch.nested.as_nested_tensor([it.transpose(0, 1) for it in results]).transpose(1, 2)
 
 
 def _is_ordinary(call: Attention) -> bool:
@@ -152,7 +162,11 @@ def _is_ordinary(call: Attention) -> bool:
     for tensor in call.inputs if mask is None else (*call.inputs, mask):
         if is_wrapper(tensor) or tensor.is_nested or tensor.layout != torch.strided:
             return False
-        if placement_of(tensor).index != index or tensor.dim() < 2 or tensor.numel() == 0:
+        if (
+            placement_of(tensor).index != index
+            or tensor.dim() < 2 - (tensor is mask)
+            or tensor.numel() == 0
+        ):
             return False
     same_dtype = query.dtype == call.key.dtype == call.value.dtype
     return same_dtype and call.key.size(-2) == call.value.size(-2)

@@ -1,6 +1,6 @@
 """The values of fused attention and of its gradients, computed in float32."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,11 @@ from torch import Tensor
 
 _MOST_SCORES = 1 << 19
 _aten = torch.ops.aten
+_CPU_FORWARD: Callable[..., tuple[Tensor, Tensor]] = (
+    _aten._scaled_dot_product_flash_attention_for_cpu.default
+)
+_CPU_BACKWARD = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+_SAFE_SOFTMAX: Callable[..., Tensor] = _aten._safe_softmax.default
 
 
 class Problem(NamedTuple):
@@ -31,40 +36,34 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
     """The output, and the logsumexp of each row of scores."""
     inputs = _inputs(problem)
     if _cpu_has_kernel(problem):
-        kernel = _aten._scaled_dot_product_flash_attention_for_cpu.default
         causal, bias = _mask(problem)
-        output, logsumexp = kernel(*inputs, 0.0, causal, attn_mask=bias, scale=problem.scale)
-        return output, logsumexp
-    parts = [_by_formula(part) for _, part in _parts(problem, inputs)]
-    output, logsumexp = map(_joined, zip(*parts, strict=True))
-    return output, logsumexp
-
-
-def _by_formula(problem: Problem) -> tuple[Tensor, Tensor]:
-    scores = _scores(problem)
-    weights = _aten._safe_softmax(scores, -1)
-    # The largest weight is exp(largest score - logsumexp), which spares a second pass of exp.
-    logsumexp = scores.amax(-1) - weights.amax(-1).log() if scores.size(-1) else scores.sum(-1)
-    return _dropped(problem, weights)[0] @ problem.value, logsumexp.nan_to_num(0)
+        return _CPU_FORWARD(*inputs, 0.0, causal, attn_mask=bias, scale=problem.scale)
+    outputs, logsumexps = [], []
+    for _, part in _parts(problem, inputs):
+        scores = _scores(part)
+        weights = _softmax(part, scores)
+        outputs.append(_dropped(part, weights)[0] @ part.value)
+        # The largest weight is exp(largest score - logsumexp), which spares a second pass of exp.
+        empty = scores.size(-1) == 0
+        logsumexps.append(scores.sum(-1) if empty else scores.amax(-1) - weights.amax(-1).log_())
+    return _joined(outputs), _joined(logsumexps).nan_to_num_(0)
 
 
 def backward(
     problem: Problem, gradient: Tensor, output: Tensor, logsumexp: Tensor, of_bias: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of the query, the key, the value and, if asked, the bias."""
-    inputs = _inputs(problem)
-    gradient, d_scores = gradient.float(), None
+    inputs, gradient, d_scores = _inputs(problem), gradient.float(), None
     if _cpu_has_kernel(problem) and not of_bias:
-        kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward.default
         causal, bias = _mask(problem)
         # It reads the logsumexp in the layout that its forward gives it.
         saved = output.float(), logsumexp.mT.contiguous().mT
-        d_query, d_key, d_value = kernel(
+        d_query, d_key, d_value = _CPU_BACKWARD(
             gradient, *inputs, *saved, 0.0, causal, attn_mask=bias, scale=problem.scale
         )
     else:
         parts = [
-            _backward_by_formula(part, gradient[rows], of_bias)
+            _backward_by_formula(part, gradient[rows].contiguous(), of_bias)
             for rows, part in _parts(problem, inputs)
         ]
         d_query, d_key, d_value, *rest = map(_joined, zip(*parts, strict=True))
@@ -74,20 +73,27 @@ def backward(
 
 def _backward_by_formula(problem: Problem, gradient: Tensor, of_bias: bool) -> list[Tensor]:
     query, key, value = problem[:3]
-    weights = _aten._safe_softmax(_scores(problem), -1)
+    weights = _softmax(problem, _scores(problem))
     dropped, d_weights = _dropped(problem, weights, gradient @ value.mT)
-    d_scores = _aten._softmax_backward_data(d_weights, weights, -1, torch.float32)
-    d_query, d_key = (d_scores @ key) * _scale(problem), (d_scores.mT @ query) * _scale(problem)
+    d_scores = torch._softmax_backward_data(d_weights, weights, -1, torch.float32)
+    d_query, d_key = (d_scores @ key).mul_(_scale(problem)), d_scores.mT @ query
     return [d_query, d_key, dropped.mT @ gradient, *[d_scores] * of_bias]
 
 
+def _softmax(problem: Problem, scores: Tensor) -> Tensor:
+    """A row whose keys are all masked gets zeros."""
+    masked = problem.bias is not None or (problem.earliest, problem.latest) != (None, None)
+    return _SAFE_SOFTMAX(scores, -1) if masked else scores.softmax(-1)
+
+
 def _parts(problem: Problem, inputs: tuple[Tensor, ...]) -> Iterator[tuple[slice, Problem]]:
-    """The batch in parts whose scores fit the processor's cache."""
+    """The batch in parts whose scores fit the processor's cache. Queries come scaled."""
     (batch, heads, queries, _), bias = inputs[0].shape, problem.bias
     step = max(1, _MOST_SCORES // max(1, heads * queries * inputs[1].size(2)))
     for start in range(0, max(batch, 1), step):
         rows = slice(start, start + step)
-        query, key, value = (tensor[rows] for tensor in inputs)
+        query, key, value = (tensor[rows].contiguous() for tensor in inputs)
+        query = query * _scale(problem)
         part = problem._replace(query=query, key=key, value=value, seed=problem.seed + start)
         yield (
             rows,
@@ -97,8 +103,8 @@ def _parts(problem: Problem, inputs: tuple[Tensor, ...]) -> Iterator[tuple[slice
         )
 
 
-def _joined(parts: tuple[Tensor, ...]) -> Tensor:
-    return torch.cat(parts) if parts[1:] else parts[0]
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([*parts]) if parts[1:] else parts[0]
 
 
 def _inputs(problem: Problem) -> tuple[Tensor, ...]:
@@ -146,7 +152,7 @@ def _bias(problem: Problem) -> Tensor | None:
 
 
 def _scores(problem: Problem) -> Tensor:
-    scores, bias = (problem.query * _scale(problem)) @ problem.key.mT, _bias(problem)
+    scores, bias = problem.query @ problem.key.mT, _bias(problem)
     return scores if bias is None else scores.add_(bias)
 
 

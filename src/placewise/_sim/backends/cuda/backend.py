@@ -33,6 +33,8 @@ _TAKE_CPU_SCALAR = TAKE_CPU_SCALAR | {"true_divide", "__eq__", "__idiv__"}
 _DIVIDE_IN_PLACE = frozenset(
     "div_ divide_ floor_divide_ remainder_ fmod_ __ifloordiv__ __imod__".split()
 )
+_COMPUTED = frozenset({*computed.KERNELS, *dtypes.CUDA_ONLY})
+_LIMITED = frozenset({*dtypes.LACKING, *limits.BY_OPERATOR})
 _WATCHES: dict[str, list[Watch]] = {}
 for _watch in (*dtypes.WATCHES, *limits.WATCHES):
     for _name in _watch.functions.split():
@@ -61,6 +63,8 @@ _FAULTS: dict[Fault, tuple[type[Exception], str, str]] = {
 
 
 def _suspect(watches: list[Watch], tensors: list[torch.Tensor]) -> bool:
+    if C._is_tracing():  # Sizes are tensors then, and comparing them warns.
+        return True
     dtype = tensors[0].dtype
     return any(dtype in w.dtypes and (w.when is None or w.when(tensors)) for w in watches)
 
@@ -116,17 +120,16 @@ class Cuda(Backend):
         return operators.is_judged_by_its_parts(call)
 
     def check_kernel(self, call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
-        refusal = (
-            kernels.missing_kernel(call, tensors)
-            or dtypes.missing_dtype(call, tensors)
-            or limits.exceeded(call)
-        )
+        refusal = kernels.missing_kernel(call, tensors)
+        if refusal is None and call.signature.stem in _LIMITED:
+            refusal = dtypes.missing_dtype(call, tensors) or limits.exceeded(call)
         if refusal is None and C._get_deterministic_algorithms():
             return kernels.nondeterminism(call)
         return refusal
 
     def compute(self, call: Call, tensors: list[torch.Tensor]) -> Any:
-        return computed.compute(call, tensors)
+        stem = call.signature.stem
+        return computed.compute(call, tensors) if stem in _COMPUTED else NotImplemented
 
     def after_failure(self, failure: Failure) -> Any:
         asserts.explain_failure(failure)

@@ -31,7 +31,7 @@ from .rules.limits.layers import is_wide_and_strided
 from .rules.table import rows
 
 # Each gives the functional form's result, or `NotImplemented` where the CPU's kernel will do.
-_KERNELS = _kernel = Registry[Callable[[Call], Any]](linalg.KERNELS)
+KERNELS = _kernel = Registry[Callable[[Call], Any]](linalg.KERNELS)
 _WIDER = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
@@ -52,7 +52,7 @@ _aten = torch.ops.aten
 def compute(call: Call, tensors: list[Tensor]) -> Any:
     if call.signature.namespace != "aten":
         return NotImplemented
-    kernel = _KERNELS.get(call.signature.stem)
+    kernel = KERNELS.get(call.signature.stem)
     if kernel and (result := kernel(call)) is not NotImplemented:
         return _written(call, result)
     dtype = _cuda_only_dtype(call, tensors)
@@ -107,11 +107,12 @@ def _hooks_muted() -> Any:
 
 
 def _cuda_only_dtype(call: Call, tensors: list[Tensor]) -> torch.dtype | None:
-    if listed := CUDA_ONLY.get(call.signature.stem):
-        for dtype in (call.kwargs.get("dtype"), *(tensor.dtype for tensor in tensors)):
-            if dtype in listed:
-                return dtype
-    return None
+    listed = CUDA_ONLY.get(call.signature.stem, frozenset())
+    for tensor in tensors:
+        if tensor.dtype in listed:
+            return tensor.dtype
+    wanted = call.kwargs.get("dtype")
+    return wanted if wanted in listed else None
 
 
 def _widened(call: Call, dtype: torch.dtype) -> Any:

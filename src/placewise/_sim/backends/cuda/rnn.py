@@ -60,6 +60,8 @@ def install(patches: TorchPatches) -> None:
 @handles("_cudnn_rnn_flatten_weight")
 def _flatten(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The weights become slices of one buffer, matrices first. ATen/native/cudnn/RNN.cpp."""
+    if C._is_tracing():  # A trace needs nothing of this.
+        return None
     weights = sorted(args[0], key=lambda weight: -weight.dim())
     with mode_stack.seen(), torch.no_grad():
         if len({weight.device for weight in weights}) > 1 or any(map(is_wrapper, weights)):
@@ -73,7 +75,7 @@ def _flatten(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 @handles(*RECURRENT)
 def _recurrent(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if kwargs or len(args) != 9 or not _uses_cudnn(args[0]):
+    if kwargs or len(args) != 9 or not _uses_cudnn(args[0]) or C._is_tracing():
         return run(func, args, kwargs)
     packed = isinstance(args[3], list | tuple)
     backward = _Backward(training=args[6 + packed])

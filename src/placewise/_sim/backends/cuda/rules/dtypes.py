@@ -18,7 +18,7 @@ _COMPLEX32 = frozenset({torch.complex32})
 _NOT_IN_BLAS = INTEGERS | _FLOAT8 | _COMPLEX32
 
 # By aten operator: the kernel's name in CUDA's message, and the dtypes that it lacks.
-_LACKING: dict[str, tuple[str, frozenset[torch.dtype]]] = {
+LACKING: dict[str, tuple[str, frozenset[torch.dtype]]] = {
     **dict.fromkeys(("mm", "addmm", "addbmm"), ("addmm_cuda", _NOT_IN_BLAS)),
     **dict.fromkeys(("bmm", "baddbmm", "_trilinear"), ("baddbmm_cuda", _NOT_IN_BLAS)),
     **dict.fromkeys(("mv", "addmv"), ("addmv_impl_cuda", _NOT_IN_BLAS)),
@@ -45,11 +45,12 @@ _LACKING: dict[str, tuple[str, frozenset[torch.dtype]]] = {
 
 # The torch functions that may reach one of those.
 WATCHES = [
-    *(Watch(name, dtypes) for name, (_, dtypes) in _LACKING.items()),
+    *(Watch(name, dtypes) for name, (_, dtypes) in LACKING.items()),
     Watch(" ".join(PRODUCTS), _NOT_IN_BLAS),
     Watch("max_pool2d max_pool3d avg_pool1d", INTEGERS),
     Watch("special_gammainc special_gammaincc", HALVES),
-    # These make complex32 tensors, and so have backward take the exact path, which can sum them.
+    # After these, backward takes the exact path, where it gets the kernels that the CPU lacks.
+    Watch("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", HALVES),
     Watch("view_as_complex complex", frozenset({torch.float16})),
 ]
 
@@ -81,9 +82,9 @@ CUDA_ONLY: dict[str, frozenset[torch.dtype]] = {
 
 
 def missing_dtype(call: Call, tensors: list[torch.Tensor]) -> Refusal | None:
-    if call.signature.stem not in _LACKING:
+    if call.signature.stem not in LACKING:
         return None
-    kernel, dtypes = _LACKING[call.signature.stem]
+    kernel, dtypes = LACKING[call.signature.stem]
     dtype = tensors[0].dtype
     if dtype not in dtypes or call.signature.namespace != "aten":
         return None

@@ -12,7 +12,7 @@ from .row import Watch
 
 _MOST_SHOWN = 6
 _ROWS = (*attention.ROWS, *layers.ROWS, *optimizers.ROWS, *products.ROWS)
-_BY_OPERATOR = {
+BY_OPERATOR = {
     name: [row for row in _ROWS if name in row.operators]
     for listed in _ROWS
     for name in listed.operators
@@ -21,7 +21,7 @@ WATCHES: list[Watch] = [row.watch for row in _ROWS if row.watch]
 
 
 def exceeded(call: Call) -> Refusal | None:
-    for row in _BY_OPERATOR.get(call.signature.stem, ()):
+    for row in BY_OPERATOR.get(call.signature.stem, ()):
         if call.signature.namespace == "aten" and (message := row.message(call)):
             operands = call.operands()[:_MOST_SHOWN]
             return Refusal(message, operands, row.error, row.fix, misplaced=False)
