@@ -127,10 +127,10 @@ def _attend(func: Any, call: Attention) -> Any:
         backend = _chosen(call)
         with mode_stack.seen():
             return _OPERATORS[backend](call)[0]
-    if all(tensor.is_nested for tensor in call.inputs) and _chosen(call) != "MATH":
-        if call.query.layout == torch.strided and call.attn_mask is None:
-            with mode_stack.seen():
-                return _by_sequence(func, call)
+    fused = all(tensor.is_nested for tensor in call.inputs) and _chosen(call) != "MATH"
+    if fused and call.query.layout == torch.strided and call.attn_mask is None:
+        with mode_stack.seen():
+            return _by_sequence(func, call)
     # torch's own body complains, or returns early. The CPU may need a back end that is off.
     with _switching:
         enabled = C._get_math_sdp_enabled()
