@@ -9,6 +9,7 @@ from torch.distributed import ReduceOp
 from torch.nn.parallel import DistributedDataParallel
 
 import placewise as pw
+from placewise._sim.core.machine import current
 
 
 def start(backend="nccl", **options):
@@ -196,3 +197,15 @@ def test_a_mesh_chooses_the_gpu_of_a_rank_that_named_only_a_device_id(monkeypatc
             assert torch.cuda.current_device() == 1
         finally:
             dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("_nccl")
+def test_races_are_watched_for_only_while_an_async_call_is_under_way():
+    tensor = gpu(2)
+    dist.all_reduce(tensor)
+    assert not current().watchers
+    work = dist.all_reduce(tensor, async_op=True)
+    with pytest.raises(RuntimeError, match=r"^Race: add"):
+        tensor + 1
+    work.wait()
+    assert not current().watchers

@@ -32,7 +32,6 @@ def check_a_result_is_used_before_its_wait():
         tensor + 1
     work.wait()
     expect(tensor + 1, [3])
-    assert not current().watchers
 
 
 def check_an_input_may_be_read_but_not_written_meanwhile():
