@@ -3,14 +3,14 @@
 import itertools
 import threading
 import time
-from types import CodeType
 from typing import Any, Self
 
 import torch
 
 from placewise._sim.analysis.transfers import Traffic
 from placewise._sim.core.call import by_name
-from placewise._sim.core.frames import direct_site, user_frames
+from placewise._sim.core.frame_tricks import program_names
+from placewise._sim.core.frames import direct_site
 from placewise._sim.core.machine import Machine, as_device, current, not_simulated
 from placewise._sim.core.placement import HOST, device_at
 from placewise._sim.core.stand_ins import TorchPatches
@@ -239,15 +239,10 @@ def _is_capturing() -> bool:
     return _capture_of((index := current().selected(), current().stream(index))) is not None
 
 
-def _names_stream(code: CodeType) -> bool:
-    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return "Stream" in code.co_names or any(map(_names_stream, inner))
-
-
 def _start_cuda(original: Any) -> None:
     """Watching is slow, so it starts ahead of the first stream only in code that will make one."""
     original()
-    if any(_names_stream(frame.f_code) for frame in user_frames()):
+    if program_names("Stream"):
         _races().stream_expected()
 
 
