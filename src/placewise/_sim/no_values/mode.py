@@ -26,7 +26,7 @@ from placewise._sim.dispatch import mode_stack
 
 from . import memory, operators, ranks
 from .operators import Traits
-from .upper_bounds import BY_MASK, UPPER_BOUNDS
+from .upper_bounds import OFTEN_EXACT, UPPER_BOUNDS
 
 
 class _NoValues(TorchDispatchMode):
@@ -101,7 +101,7 @@ def _at_upper_bound(call: Call) -> Any:
     if bound is None or call.signature.outputs:
         what = f"{call.signature.operator} on unknown values, which decide its result's shape"
         raise not_simulated(what, "Give the size, where it takes one, or run with values.")
-    if call.signature.name not in BY_MASK:
+    if call.signature.name not in OFTEN_EXACT:
         current().part(UnknownReads).shape_read()
     with _again():
         result = bound(call)

@@ -16,6 +16,7 @@ from placewise._sim.core.torch_private import C, Operator, has_kernel
 from . import memory
 from .memory import HELD, Unknown, mark, mark_of
 from .results import Given, Lack, Layout, Results, results_of
+from .upper_bounds import UPPER_BOUNDS
 
 # These change which memory a tensor has, or ask about it, and touch none.
 _LEAVE_VALUES = frozenset(
@@ -150,6 +151,8 @@ def _without_results(
         current().part(UnknownReads).number_read()
         if absent:  # `equal` and `allclose` are the others.
             return _number(tensors[0]) if signature.name == "_local_scalar_dense" else True
+    elif absent and signature.name in UPPER_BOUNDS:
+        raise ShapeUnknown
     elif absent and not (signature.namespace == "aten" and "sparse" in signature.name):
         advice = "Give it a fake kernel with torch.library.register_fake, or run with values."
         raise not_simulated(f"{signature.operator} on a tensor without values", advice)

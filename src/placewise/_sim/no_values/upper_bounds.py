@@ -10,8 +10,8 @@ from placewise._sim.core.registry import Registry
 
 # Each runs under the dispatch mode, which leaves large results without values.
 UPPER_BOUNDS = Registry[Callable[[Call], Any]]()
-# These come down to `nonzero` of their mask, which may well be known.
-BY_MASK = frozenset({"index", "masked_select"})
+# These are exact if their mask or their lengths are known, and are listed by what reads those.
+OFTEN_EXACT = frozenset({"index", "masked_select", "_ctc_loss", "_ctc_loss_backward"})
 
 
 def _all_positions(shape: torch.Size) -> torch.Tensor:
@@ -68,3 +68,17 @@ def _bincount(call: Call) -> Any:
     if weights is None:
         return counts
     return counts.to(torch.float32 if weights.dtype == torch.float32 else torch.float64)
+
+
+@UPPER_BOUNDS("_ctc_loss")
+def _ctc_loss(call: Call) -> Any:
+    """ATen/native/LossCTC.cpp. Its lengths are known, but torch has no fake kernel for it."""
+    scores = call["log_probs"]
+    steps, batch, _ = scores.shape
+    longest = int(max(call["target_lengths"], default=0))
+    return scores.new_ones(batch), scores.new_ones(batch, steps, 2 * longest + 1)
+
+
+@UPPER_BOUNDS("_ctc_loss_backward")
+def _ctc_loss_backward(call: Call) -> Any:
+    return call["log_probs"].new_ones(call["log_probs"].shape)
