@@ -6,6 +6,7 @@ call has. Calls with other kinds of argument follow, as long as that costs littl
 
 import contextlib
 import functools
+import inspect
 import unittest
 import warnings
 from collections import Counter
@@ -17,6 +18,7 @@ from typing import Any
 
 import torch
 from torch.utils._device import DeviceContext
+from torch.utils.data import Dataset, Sampler
 
 from placewise._sim.core.frames import outwards
 from placewise._sim.core.machine import state
@@ -35,7 +37,7 @@ from .import_time import ImportTime
 from .package import Packages
 from .replay import Replay, warm_up
 from .request import Request
-from .results import ALIKE, CPU_ONLY, HUNG, NOTHING_TO_MOVE, Answer, Results
+from .results import ALIKE, CALLERS_TENSOR, CPU_ONLY, HUNG, NOTHING_TO_MOVE, Answer, Results
 from .watcher import Sites, Watcher
 
 # Python and torch call these on their own, and a user has no arguments to move.
@@ -49,6 +51,7 @@ _PROTOCOL = frozenset(
     """.split()
 )
 _MOST_READ = 24  # calls of one function in one test. Later ones are read only after new code ran.
+_MOST_FOLLOWED = 2000  # and these are only counted
 _MOST_FAILURES = 3  # for one function
 _FREE_SECONDS, _SHARE = 4.0, 0.3  # for other kinds of argument; the share is of the program's time
 _LEAST_CPU_SECONDS = 3.0  # for one replay
@@ -91,8 +94,14 @@ class Auditor:
 
     def entering(self, frame: FrameType) -> None:
         code = frame.f_code
-        if code.co_name not in _PROTOCOL:
+        if code.co_name in _PROTOCOL:
+            return
+        self._read[id(code)] += 1
+        if self._read[id(code)] <= _MOST_FOLLOWED:
             self._guarded(self._enter, frame)
+        else:
+            self.results.calls += 1
+            self.results.pass_over(f"one test made over {_MOST_FOLLOWED:,} of them", code.co_name)
 
     def left(self, returned: bool, result: Any, sites: Sites) -> None:
         running, self._running = self._running, None
@@ -113,7 +122,6 @@ class Auditor:
         self._spent += monotonic() - start
 
     def _enter(self, frame: FrameType) -> None:
-        self._read[id(frame.f_code)] += 1
         is_read = self._read[id(frame.f_code)] <= _MOST_READ
         if is_read and any(map(self._packages.has_frame, outwards(frame.f_back))):
             return  # The watcher started inside it.
@@ -122,7 +130,7 @@ class Auditor:
             return
         self.results.calls += 1
         subject = call.code, call.name, type(call.receiver)
-        self._running = running = _Running(call, call, subject, reason=_obstacle())
+        self._running = running = _Running(call, call, subject, reason=_obstacle(call))
         if is_read and not running.reason:
             with unseen():
                 running.kept = self._histories.kept(call)
@@ -152,14 +160,19 @@ class Auditor:
             self._histories.add(call, running.kept, result, sites, seconds)
         if not (running.reason or running.forks or sites.keys() <= self._covered.keys()):
             # It is too late for the state before the call, but the same call can be made again.
-            if call.is_constructor:
-                running.call = call.with_receiver(object.__new__(type(call.receiver)))
+            running.call = call.again()
             self._fork(running)
         if running.reason or not running.forks:
             reason = running.reason or self._reasons.get(running.subject, ALIKE)
             self.results.pass_over(reason, call.name)
             return
-        answers = [fork.replay(_LEAST_CPU_SECONDS + 2 * seconds) for fork in running.forks]
+        limit = _LEAST_CPU_SECONDS + 2 * seconds
+        answers = [fork.replay(limit) for fork in running.forks]
+        if failures := [answer.failure for answer in answers if answer.failure]:
+            control = Replay(call.again(), self._machines[0], self._packages, self._histories)
+            running.forks.append(Fork(control, control.run_on_cpu))
+            if not running.forks[-1].replay(limit).problem:
+                self.results.add_note(failures[0])
         self._keep(running, answers, sites)
 
     def _keep(self, running: _Running, answers: list[Answer], sites: Sites) -> None:
@@ -174,7 +187,10 @@ class Auditor:
                 explanation = f"{error.explanation}\n{way}".lstrip("\n")
                 results.add_error(replace(error, explanation=explanation, test=self.test))
         problems = [answer.problem for answer in answers]
-        if all(problems):
+        if CALLERS_TENSOR in problems and all(problems):  # It went on, so its code has been tried.
+            results.pass_over(CALLERS_TENSOR, name)
+            self._covered |= sites
+        elif all(problems):
             results.pass_over(problems[0], name)
             is_final = problems[0] in (HUNG, CPU_ONLY)
             self._failures[running.subject] += _MOST_FAILURES if is_final else 1
@@ -193,8 +209,12 @@ def _import(modules: list[str]) -> None:
             import_module(name)
 
 
-def _obstacle() -> str:
+def _obstacle(call: Call) -> str:
     """Why the call that is starting now is not one that a user would make on a GPU as it is."""
+    if call.code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        return "it is a coroutine"
+    if {Dataset, Sampler}.intersection(type(call.receiver).__mro__):
+        return "datasets and samplers work on the CPU"
     if state.machine is not None:
         return "it runs in a simulation of the program's own"
     if C._current_graph_task_id() != -1:

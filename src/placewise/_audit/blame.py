@@ -1,11 +1,12 @@
 """Which of the simulator's errors are the package's fault, at which line, and how to mend them."""
 
+import inspect
 import re
 import sysconfig
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from placewise._sim.analysis.root_cause import suspects
@@ -13,16 +14,18 @@ from placewise._sim.core.call import Operand, Refusal
 from placewise._sim.core.explain import fix_for, headline
 from placewise._sim.core.frames import Line, described, file_and_line, is_user_file, user_frames
 from placewise._sim.core.owners import Holding, Role, holding_of, holdings
-from placewise._sim.core.placement import HOST, Placement
+from placewise._sim.core.placement import HOST, How, Placement
 from placewise._sim.report import wording
 from placewise._sim.report.entries import AUDITED, Entry, Error
 
 from . import source
 from .moving import Mover
 from .package import Packages
+from .results import CALLERS_TENSOR
 
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
-_NOT_ITS_DOING = "it met a CPU tensor that the package did not make"
+# A key for the root cause, the line at fault, some evidence, and the fix.
+_Cause = tuple[object, Line, list[str], str]
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Judge:
     mover: Mover
     outer: list[FrameType]
     constants: dict[Placement, tuple[Line, str]]  # those made at import, with their names
+    entry: CodeType  # of the function that is replayed
     errors: dict[Any, Error] = field(default_factory=dict)
     doubt: str = ""  # why a part of the call went unchecked
 
@@ -57,6 +61,8 @@ class Judge:
         if not isinstance(found, dict):  # No move would mend it, so it did not come to the sink.
             frames = reversed(list(traceback.walk_tb(link.__traceback__)))
             places = [(f.f_code.co_filename, line, f.f_code.co_name) for f, line in frames]
+            if not any(self.packages.files.get(file) for file, _, _ in places):  # in backward
+                places = [(self.entry.co_filename, self.entry.co_firstlineno, self.entry.co_name)]
             fix = re.search(r"Likely fix: (.*)\.", "".join(getattr(link, "__notes__", ())))
             refusal = Refusal(str(link), (), type(link), fix[1] if fix else "", misplaced=False)  # type: ignore[arg-type]
             found = dict(self._judge(refusal, [each for each in places if is_user_file[each[0]]]))
@@ -77,7 +83,7 @@ class Judge:
             fix = refusal.fix or ("call .cpu() first" if refusal.misplaced else "")
             causes = [(own[0], own[0], [headline(o, None) for o in refusal.operands[:1]], fix)]
         if strays and not causes:
-            self.doubt = _NOT_ITS_DOING
+            self.doubt = CALLERS_TENSOR
         for key, cause, lines, fix in causes:
             met = own[0] if own else cause
             if not any(source.is_ignored(*line) for line in (cause, *own)):
@@ -100,6 +106,8 @@ class Judge:
             self.packages.files.get(file) or file.startswith(_INSTALLED) or "-packages" in file
         ):
             return False  # It is in a callback of the test's.
+        if refusal.misplaced and not (refusal.operands or refusal.fix):
+            return False  # Its tensor's device is a guess.
         if "generator" in refusal.message:
             return not self.mover.met_generator
         # torch wants some arguments on the CPU, such as lengths, and so users leave them there.
@@ -107,32 +115,51 @@ class Judge:
         wants_numbers = "numpy" in refusal.message
         return wants_numbers or not given or any(tensor.is_floating_point() for tensor in given)
 
-    def _stray(self, refusal: Refusal, operand: Operand) -> tuple[Any, Line, list[str], str] | None:
-        """A key, the line at fault, some evidence and the fix, if the package made this tensor."""
+    def _stray(self, refusal: Refusal, operand: Operand) -> _Cause | None:
+        """What is known of a misplaced tensor, if the package made it."""
         origin = operand.placement.origin
-        made, constant = self.constants.get(
-            origin, (origin.site and file_and_line(origin.site), "")
-        )
+        found = holding_of(operand, [_by_class(each) for each in holdings()])
+        made, fix = self._source(origin)
         if not made or not self.packages.files.get(made[0]):
             return None
-        found = holding_of(operand, [_by_class(each) for each in holdings()])
-        lines = [headline(operand, found), f"  comes from {_quoted(made)}"]
-        key: Any = made
-        fix = fix_for(operand, found and found[0], refusal.operands)
-        if constant:
-            fix = (
-                f"{constant} is made once, at import. Use {constant}.to(other.device) in its place"
-            )
-        elif found and found[0].role is not Role.REGISTERED:  # A list is one mistake.
-            key = found[0].culprit
-            name = key.rpartition(".")[2]
-            if (kept := source.assignment_of(*made, name)) and kept != made[1]:
-                if source.is_ignored(made[0], kept):
-                    return None
-                lines.append(f"  and is kept at {_quoted((made[0], kept))}")
-        place = "on the CPU" if operand.index == HOST else f"on {operand.device}"
-        fallback = f"that line puts it {place}. Use the device of the tensor that it must meet"
-        return key, made, lines, fix or refusal.fix or fallback
+        is_chosen = operand.index == HOST and origin.how in (How.MADE, How.MOVED) and not fix
+        if is_chosen and not self.mover.stale and source.takes_device_from_elsewhere(*made):
+            return None  # It may be a setting, which a user with a GPU would have changed.
+        key: object = made
+        kept = []
+        if found and not fix and (holding := found[0]).role is not Role.REGISTERED:
+            key = holding.culprit  # A list is one mistake.
+            line = source.assignment_of(*made, holding.culprit.rpartition(".")[2])
+            if line and source.is_ignored(made[0], line):
+                return None
+            if line and holding.role is Role.ATTRIBUTE and source.registers(*made):
+                made = made[0], line  # It is computed from a tensor that does move.
+            elif line and line != made[1]:
+                kept = [f"  and is kept at {_quoted((made[0], line))}"]
+        place = "the CPU" if operand.index == HOST else operand.device
+        fix = fix or fix_for(operand, found and found[0], refusal.operands) or refusal.fix
+        fix = fix or f"that line puts it on {place}. Use the device of the tensor that it must meet"
+        return key, made, [headline(operand, found), f"  comes from {_quoted(made)}", *kept], fix
+
+    def _source(self, origin: Placement) -> tuple[Line | None, str]:
+        """The line that decided a tensor's device, and the fix if that alone tells it."""
+        if origin in self.constants:
+            line, name = self.constants[origin]
+            return line, f"{name} is made once, at import. Use {name}.to(other.device) in its place"
+        if origin not in self.mover.stale:
+            return origin.site and file_and_line(origin.site), ""
+        owner, name = self.mover.stale[origin]
+        fix = (
+            f"{type(owner).__name__}.{name} is set once, and does not follow .to(). Use the device "
+            "of an input or of a parameter"
+        )
+        for kind in type(owner).__mro__:
+            code = getattr(inspect.unwrap(vars(kind).get("__init__", len)), "__code__", None)
+            if code and (
+                number := source.assignment_of(code.co_filename, code.co_firstlineno, name)
+            ):
+                return (code.co_filename, number), fix
+        return None, ""
 
 
 def _by_class(holding: Holding) -> Holding:

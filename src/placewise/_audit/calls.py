@@ -82,6 +82,12 @@ class Call:
         first = receiver if self.code.co_argcount else (receiver, *first[1:])
         return Call(self.function, {**self.arguments, name: first})
 
+    def again(self) -> "Call":
+        """For a second run: a constructor needs a new object."""
+        if self.is_constructor:
+            return self.with_receiver(object.__new__(type(self.receiver)))
+        return self
+
     def run(self) -> Any:
         """Make the call again, by the way in that a user takes."""
         args, kwargs = self.split()
@@ -114,11 +120,9 @@ def is_device(name: object, value: object) -> bool:
     """Whether a user who wants a GPU would change this argument, attribute or item."""
     if type(value) is torch.device:
         return value.type == "cpu"
-    if type(name) is not str:
-        return False
     if value is None:
-        return name == "device"
-    return type(value) is str and value == "cpu" and ("dev" in name or name == "map_location")
+        return type(name) is str and name.strip("_") == "device"
+    return type(value) is str and value in ("cpu", "cpu:0")
 
 
 def fields(value: object) -> dict[str, Any]:

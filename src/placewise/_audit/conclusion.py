@@ -13,7 +13,7 @@ from placewise._sim.run.summary import Ending, publish
 from . import baseline, source
 from .baseline import Identity
 from .request import Request
-from .results import Results
+from .results import Results, line_of
 
 _Known = dict[Identity, list[str]]
 
@@ -26,8 +26,8 @@ def first_line(request: Request) -> str:
 
 def conclude(request: Request, results: Results, files: Sequence[str]) -> Ending:
     known = baseline.read(request.baseline) if request.baseline else {}
-    errors = sorted(results.errors.values(), key=lambda error: _line(error.cause))
-    found = {_identity(results, *_line(error.cause)): error for error in errors}
+    errors = sorted(results.errors.values(), key=lambda error: line_of(error.cause))
+    found = {_identity(results, *line_of(error.cause)): error for error in errors}
     mended = _mended(known, found, results)
     lines, failed = [], not results.replayed
     if request.baseline and request.update_baseline and results.replayed:
@@ -81,7 +81,7 @@ def _report(request: Request, results: Results, errors: list[Error], known: int)
         ],
         [
             results.notes[line]
-            for line in sorted(results.notes.keys() - set(map(_line, results.errors)))
+            for line in sorted(results.notes.keys() - set(map(line_of, results.errors)))
         ],
         len(makers),
         [Entry(*line, linecache.getline(*line).strip(), 0) for line in sorted(makers - reached)],
@@ -90,11 +90,6 @@ def _report(request: Request, results: Results, errors: list[Error], known: int)
     first = request.machines[0]
     report = Report(first.model, False, 0, errors, [], [], [0] * first.gpus, [], first.device)
     return replace(report, audit=audit)
-
-
-def _line(cause: str) -> tuple[str, int]:
-    file, _, number = cause.rpartition(":")
-    return file, int(number)
 
 
 def _identity(results: Results, file: str, line: int) -> Identity:

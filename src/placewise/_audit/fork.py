@@ -102,6 +102,7 @@ def _serve(
         sys.settrace(None)
         isolation.let_go([orders, answers])
         cpu_seconds = float(read(orders, 64))
+        signal.alarm(int(60 * cpu_seconds))  # in case it hangs and its parent is killed
         random.setstate(randomness)
         torch.set_num_threads(1)  # The others are gone.
         set_blocking(answers, False)

@@ -33,8 +33,9 @@ _EFFECTS = {
     ),
 }
 _listdir, _open, _dup2 = os.listdir, os.open, os.dup2  # A test may have mocked them.
-_mprotect = ctypes.CDLL(None).mprotect
-_mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+_libc = ctypes.CDLL(None)
+_MAP_FIXED = 0x10
+_LARGEST_COPY = 16 << 20
 
 
 def let_go(kept: list[int]) -> None:
@@ -51,7 +52,7 @@ def isolate(give_up: Callable[[str], NoReturn]) -> None:
     """From now on, `give_up` is called with the reason ahead of anything that would be seen."""
     sys.dont_write_bytecode = True
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    _protect_shared_memory()
+    _unshare_memory()
     # Native code, such as that of `torch.save`, raises no event. So no file can be opened at all,
     # but from the event of a harmless one to the next call or return.
     open_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -77,8 +78,8 @@ def isolate(give_up: Callable[[str], NoReturn]) -> None:
     sys.addaudithook(guard)
 
 
-def _protect_shared_memory() -> None:
-    """A write to a shared tensor or a mapped file then ends the fork. Linux lists them."""
+def _unshare_memory() -> None:
+    """Shared tensors, locks and mapped files, which Linux lists. Writing a large one crashes."""
     with contextlib.suppress(FileNotFoundError):
         maps, text = _open("/proc/self/maps", os.O_RDONLY), b""
         while more := os.read(maps, 1 << 20):
@@ -87,4 +88,13 @@ def _protect_shared_memory() -> None:
             span, permissions = line.split()[:2]
             if permissions == b"rw-s":
                 start, end = (int(address, 16) for address in span.split(b"-"))
-                _mprotect(start, end - start, mmap.PROT_READ)
+                _unshare(ctypes.c_void_p(start), ctypes.c_size_t(end - start))
+
+
+def _unshare(start: ctypes.c_void_p, size: ctypes.c_size_t) -> None:
+    _libc.mprotect(start, size, mmap.PROT_READ)
+    if size.value <= _LARGEST_COPY:
+        data = ctypes.string_at(start, size.value)
+        flags = _MAP_FIXED | mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        _libc.mmap(start, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))
+        ctypes.memmove(start, data, size.value)

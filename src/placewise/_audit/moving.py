@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import inspect
 import logging
+import re
 import types
 import unittest
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from placewise._sim.core.placement import HOST, How, Placement, device_at, place, tag_of
+from placewise._sim.core.refusal import remember_source
 from placewise._sim.core.torch_private import unseen
 
 from .calls import Call, fields, is_device
@@ -35,6 +37,7 @@ _LEAVES = (
 )
 _SEQUENCES = (list, tuple, set, frozenset)
 _RECORDS = (types.SimpleNamespace, torch.distributions.Distribution)
+_SWITCH = re.compile(r"_?((use|with|enable|on)_)?(cuda|gpu)(_enabled)?", re.IGNORECASE)
 Twin = Callable[[], Any]  # It is made only if it is needed.
 
 
@@ -49,28 +52,42 @@ class Mover:
         self.moved: list[Any] = []  # those tensors, and the modules and devices
         self.used: list[History] = []
         self.met_generator = False
+        # Attributes that still say "cpu" after the move, by the origin of what is made with them.
+        self.stale: dict[Placement, tuple[Any, Any]] = {}
+        self._replaced_none = False
+        # A module's constructor may be given its tensors on either device, before `.to()`.
+        self._either = Placement(index, How.MOVED, guessed=True)
         self._guess = Placement(index, How.MOVED, guessed=True)
         self._packages, self._histories = packages, histories
-        self._done: dict[int, tuple[Any, Any]] = {}
+        # By an object's id and whether it came as an argument: itself, what takes its place, and
+        # whether that moved anything.
+        self._done: dict[tuple[int, bool], tuple[Any, Any, bool]] = {}
 
-    def call(self, call: Call) -> Call:
+    def call(self, call: Call, tag: Placement | None = None) -> Call:
         arguments = dict(call.arguments)
         if call.is_constructor:  # It has no state yet.
-            self._done[id(call.receiver)] = call.receiver, call.receiver
-        self._fill(arguments, self.given, _no_twin, 0)
+            self._leave_alone(call.receiver)
+        self._fill(arguments, tag or self.given, _no_twin, 0)
         self._fill(call.function, self._guess, _no_twin, 0)
         return Call(call.function, arguments)
+
+    def _leave_alone(self, value: Any) -> None:
+        for is_argument in (False, True):
+            self._done.setdefault((id(value), is_argument), (value, value, False))
 
     def _move(self, value: Any, tag: Placement, twin: Twin, depth: int) -> Any:
         """`tag` is for the tensors in `value` of which `twin` says nothing."""
         if issubclass(type(value), _LEAVES) or depth > _DEEPEST:
             return value
-        if id(value) in self._done:
-            if tag is self.given and isinstance(value, torch.Tensor):
-                self._tensor(value, tag, _no_twin)
-            return self._done[id(value)][1]
-        self._done[id(value)] = value, value
-        moved = value
+        if isinstance(value, torch.Tensor) and tag is self.given:
+            self._tensor(value, tag, twin)
+            return value
+        key = id(value), tag is not self._guess
+        if done := self._done.get((id(value), True)) or self._done.get(key):
+            self.moved += [self.device] * done[2]
+            return done[1]
+        self._done[key] = value, value, False
+        moved, moved_before = value, len(self.moved)
         if isinstance(value, torch.Tensor):
             self._tensor(value, tag, twin)
         elif isinstance(value, torch.Generator):
@@ -84,7 +101,7 @@ class Mover:
             self._fill(value, tag, twin, depth)
         else:
             moved = self._object(value, tag, twin, depth)
-        self._done[id(value)] = value, moved
+        self._done[key] = value, moved, len(self.moved) > moved_before
         return moved
 
     def _tensor(self, tensor: torch.Tensor, tag: Placement, twin: Twin) -> None:
@@ -112,11 +129,15 @@ class Mover:
         self._fill(tensor, self._guess, _no_twin, _DEEPEST - 2)
 
     def _object(self, value: Any, tag: Placement, twin: Twin, depth: int) -> Any:
-        is_argument = tag is self.given
+        is_argument = tag is not self._guess
         history = self._histories.of(value)
         if history:
             self.used.append(history)
         moved = self._to(value) if is_argument else value
+        if is_argument and history and (calls := history.calls()):
+            self._first_step(calls[0], value)  # It may hold what it was made from.
+        if is_argument and isinstance(value, torch.optim.Optimizer):
+            self._fill([group["params"] for group in value.param_groups], self.given, _no_twin, 0)
         if is_argument and history:
             twin = functools.cache(lambda: self._twin(history))
         elif is_argument and isinstance(value, nn.Module):
@@ -126,6 +147,9 @@ class Mover:
             tag = self._guess
         self._fill(moved, tag, twin, depth)
         return moved
+
+    def _first_step(self, call: Call, made: Any) -> Call:
+        return self.call(call, self._either if isinstance(made, nn.Module) else self.given)
 
     def _to(self, value: Any) -> Any:
         if isinstance(value, nn.Module):
@@ -142,25 +166,31 @@ class Mover:
     def _fill(self, holder: Any, tag: Placement, twin: Twin, depth: int) -> None:
         for key, value, store in _members(holder):
             inner = twin if twin is _no_twin else functools.partial(_member_of, twin, key)
-            if is_device(key, value) and (value is not None or tag is self.given):
-                moved = self._device(value, tag, inner)
+            if value is False and isinstance(key, str) and _SWITCH.fullmatch(key):
+                raise Unmovable("it has a switch of its own for the GPU, such as use_cuda=False")
+            if is_device(key, value):
+                moved = self._device(value, tag, inner, (holder, key))
+            elif value is None and self._replaced_none:  # It may be that device, by another name.
+                moved = other if isinstance(other := inner(), torch.device) else None
             else:
-                # What the test made and handed to an object, a user would have moved first.
-                own = twin is not _no_twin and self._histories.of(value)
-                moved = self._move(value, self.given if own else tag, inner, depth + 1)
+                moved = self._move(value, tag, inner, depth + 1)
             if moved is not value and store:
                 store(moved)
 
-    def _device(self, value: Any, tag: Placement, twin: Twin) -> Any:
-        if tag is self.given:
+    def _device(self, value: Any, tag: Placement, twin: Twin, attribute: tuple[Any, Any]) -> Any:
+        if tag is not self._guess:
             self.moved.append(self.device)
+            self._replaced_none |= value is None
         elif isinstance(other := twin(), str | torch.device):
-            if torch.device(other).type != "cpu":
+            if not is_device("", other):
                 self.moved.append(other)
-            return other
+                return other
+            self.stale[origin := Placement(HOST, How.MADE)] = attribute
+            return other if isinstance(other, str) else remember_source(torch.device("cpu"), origin)
         return str(self.device) if isinstance(value, str) else self.device
 
     def _twin(self, history: History) -> Any:
+        """The object as a user with a GPU would have it, or `None` if that is not known."""
         original, calls = history.owner(), history.calls()
         if calls is None:
             return None
@@ -170,16 +200,16 @@ class Mover:
             with torch.random.fork_rng([]):
                 if first.is_constructor:
                     twin = object.__new__(type(original))
-                    self.call(first.with_receiver(twin)).run()
+                    self._first_step(first.with_receiver(twin), original).run()
                 else:
-                    twin = self.call(first).run()
+                    twin = self._first_step(first, original).run()
                 if twin is original or type(twin) is not type(original):
                     return None
                 twin = self._to(twin)
                 if len(self.moved) == moved_before and not isinstance(twin, nn.Module):
                     # Its user has no way to ask for a GPU, so the CPU is no mistake.
                     self._give_benefit_of_doubt(twin)
-                self._done[id(twin)] = twin, twin
+                self._leave_alone(twin)
                 for call in later:
                     self.call(call.with_receiver(twin)).run()
         except Exception:
@@ -242,6 +272,9 @@ def _members(holder: Any) -> Iterator[tuple[Any, Any, Callable[[Any], object] | 
         for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
             if cell != types.CellType():
                 yield name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
+        for name in holder.__code__.co_names:
+            if isinstance(value := holder.__globals__.get(name), torch.Tensor):
+                yield name, value, None
         yield "__defaults__", holder.__defaults__, None
     kind: Any = type(holder)
     for name, slot in _slots(kind):

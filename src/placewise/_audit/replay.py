@@ -3,8 +3,8 @@
 import contextlib
 import inspect
 import itertools
-import linecache
 import sys
+import traceback
 import warnings
 from collections.abc import Iterator
 from types import FrameType
@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from placewise._sim.core.frames import Line, file_and_line, outwards
+from placewise._sim.core.frames import Line, described, file_and_line, outwards
 from placewise._sim.core.placement import HOST, How, Placement, place, tag_of
 from placewise._sim.core.torch_private import unseen
 from placewise._sim.lifetime import Lifetime
@@ -27,7 +27,7 @@ from .history import Histories
 from .import_time import ImportTime
 from .moving import Mover, Unmovable, tensors_of
 from .package import Packages
-from .results import CPU_ONLY, NOTHING_TO_MOVE, Answer
+from .results import CPU_ONLY, NOTHING_TO_MOVE, Answer, line_of
 
 _MOST_ITEMS = 16  # of a generator
 
@@ -42,15 +42,16 @@ class Replay:
         self._simulation = Lifetime(options, of_run=True)
         self._judge: Judge | None = None
         self._reached: set[Line] = set()
-        self._notes: list[Note] = []
+        self._notes: list[Note | None] = []
+        self._failure: Note | None = None
         self._is_advisory = False
         self._modules_before = len(sys.modules)
 
     def answer(self, problem: str) -> Answer:
         errors = list(self._judge.errors.values()) if self._judge else []
         if self._is_advisory:
-            for error in errors:
-                self._note("fails if a tensor that describes the module is on the GPU", error.cause)
+            text = "fails if a tensor that describes the module is on the GPU"
+            self._notes += (self._note(text, *line_of(error.cause)) for error in errors)
             errors = []
         reached = sorted(self._reached) if self._judge and (errors or not problem) else []
         if errors:
@@ -59,7 +60,9 @@ class Replay:
             problem = self._judge.doubt or problem
         new = list(sys.modules)[self._modules_before :]
         imported = [name for name in new if name.startswith(("torch.", "placewise."))]
-        return Answer(problem, errors, self._notes, reached, imported)
+        return Answer(
+            problem, errors, list(filter(None, self._notes)), reached, self._failure, imported
+        )
 
     def run(self, import_time: ImportTime) -> str:
         """Returns why the call could not be checked, or nothing."""
@@ -83,7 +86,7 @@ class Replay:
         self._is_advisory = _only_describes_a_module(call, mover.moved)
         for history in mover.used:
             self._reached.update(file_and_line((c, at)) for (_, at), c in history.sites.items())
-        self._judge = Judge(self._packages, mover, list(outwards(sys._getframe())), constants)
+        self._judge = Judge(self._packages, mover, list(outwards(sys._getframe())), constants, code)
         with machine.collecting(self._judge, keep_going=True):
             problem = self._forward_and_backward(call, mover, self._judge)
         if errors := self._simulation.not_simulated:
@@ -91,13 +94,24 @@ class Replay:
             return str(errors[0]).partition(". ")[0].rstrip(".")
         return problem
 
+    def run_on_cpu(self) -> str:
+        """The same, with nothing moved."""
+        try:
+            self._call.run()
+        except Exception:
+            return "it fails"
+        return ""
+
     def _forward_and_backward(self, call: Call, mover: Mover, judge: Judge) -> str:
         try:
             result = call.run()
             if inspect.isgenerator(result):
                 result = list(itertools.islice(result, _MOST_ITEMS))
         except Exception as error:
-            return "" if judge.escaped(error) else f"its replay raised {type(error).__name__}"
+            if judge.escaped(error):
+                return ""
+            self._describe_failure(error, mover)
+            return f"its replay raised {type(error).__name__}"
         outputs = list(tensors_of(result))
         if not judge.errors and not judge.doubt and result is not call.receiver:
             self._check_devices(outputs, mover)
@@ -117,13 +131,17 @@ class Replay:
             if tag.index != mover.given.index and made and self._packages.files.get(made[0]):
                 where = "the CPU" if tag.index == HOST else tag.device
                 text = f"returns a tensor on {where} from inputs on {mover.device}"
-                self._note(text, "{}:{}".format(*made))
+                self._notes.append(self._note(text, *made))
 
-    def _note(self, text: str, place: str) -> None:
-        file, _, number = place.rpartition(":")
-        if not source.is_ignored(file, line := int(number)):
-            code = linecache.getline(file, line).strip()
-            self._notes.append(Note(file, line, code, 1, f"{self._call.name} {text}"))
+    def _describe_failure(self, error: Exception, mover: Mover) -> None:
+        places = [(f.f_code.co_filename, n) for f, n in traceback.walk_tb(error.__traceback__)]
+        if own := [place for place in places if self._packages.files.get(place[0])]:
+            what = traceback.format_exception_only(error)[0].strip().partition("\n")[0]
+            self._failure = self._note(f"raises on {mover.device} only: {what}", *own[-1])
+
+    def _note(self, text: str, file: str, line: int) -> Note | None:
+        note = Note(*described((file, line)), 1, f"{self._call.name} {text}")
+        return None if source.is_ignored(file, line) else note
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
         if event == "line":

@@ -12,6 +12,7 @@ CPU_ONLY = "its docstring says that it is for the CPU"
 HUNG = "its replay hung"
 CRASHED = "its replay crashed"
 TOO_LONG = "its replay took too long"
+CALLERS_TENSOR = "it met a CPU tensor or device that may be the caller's"
 ALIKE = "it is like one that was"
 
 
@@ -23,6 +24,7 @@ class Answer:
     errors: list[Error] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     reached: list[tuple[str, int]] = field(default_factory=list)
+    failure: Note | None = None  # an error of the package's own, which may be the replay's fault
     imported: list[str] = field(default_factory=list)  # modules of torch and placewise
 
 
@@ -71,3 +73,8 @@ class Results:
             self.add_note(Note(**note))
         for device, lines in data["reached"].items():
             self.reached.setdefault(device, set()).update(map(tuple, lines))
+
+
+def line_of(cause: str) -> tuple[str, int]:
+    file, _, number = cause.rpartition(":")
+    return file, int(number)

@@ -95,6 +95,15 @@ def says_cpu_only(file: str, line: int) -> bool:
     return False
 
 
+def takes_device_from_elsewhere(file: str, line: int) -> bool:
+    """Whether the line names a device that its function does not say is the CPU."""
+    around = _around(file, line)
+    functions = [node for node in around if isinstance(node, _FUNCTIONS)]
+    if not (functions and re.search(r"device|\.to\(", ast.unparse(around[-1]))):
+        return False
+    return not re.search(r"'cpu'|\.cpu\(", ast.unparse(functions[-1]))
+
+
 def named(file: str, line: int) -> tuple[str, str, int]:
     """The line's function, its text, and which line of that text in the function it is."""
     scopes = [node for node in _around(file, line) if isinstance(node, (*_FUNCTIONS, ast.ClassDef))]
@@ -151,6 +160,12 @@ def _is_filled(value: ast.expr | None) -> bool:
     return any(isinstance(node, ast.Call) and (node.args or node.keywords) for node in nodes) and (
         "defaultdict(" not in ast.unparse(value or ast.Constant(None))
     )
+
+
+def registers(file: str, line: int) -> bool:
+    """Whether the line makes a parameter, a buffer or a layer, all of which `Module.to` moves."""
+    around = _around(file, line)
+    return bool(around and re.search(r"Parameter\(|register_|\bnn\.[A-Z]", ast.unparse(around[-1])))
 
 
 def assignment_of(file: str, line: int, attribute: str) -> int | None:

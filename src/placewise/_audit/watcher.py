@@ -19,7 +19,7 @@ from .package import Packages
 Sites = dict[tuple[int, int], CodeType]
 _RETURNS = {dis.opmap.get(name) for name in ("RETURN_VALUE", "RETURN_CONST", "YIELD_VALUE")}
 _RESUME = dis.opmap["RESUME"]
-_ASYNC = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 class Listener(Protocol):
@@ -89,11 +89,9 @@ def _profile_functions(packages: Packages, listener: Listener) -> list[Callable[
 def _is_start_of_function(frame: FrameType) -> bool:
     """Not the body of a module or class, nor a generator that goes on."""
     code = frame.f_code
-    if not code.co_flags & inspect.CO_OPTIMIZED or code.co_flags & _ASYNC:
+    if not code.co_flags & inspect.CO_OPTIMIZED:
         return False
-    return (
-        not code.co_flags & inspect.CO_GENERATOR or _RESUME not in code.co_code[: frame.f_lasti : 2]
-    )
+    return not code.co_flags & _RESUMABLE or _RESUME not in code.co_code[: frame.f_lasti : 2]
 
 
 def _hide_from_dynamo(code: CodeType) -> None:
