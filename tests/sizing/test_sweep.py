@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.sweep, pytest.mark.filterwarnings("i
 
 
 def described(op, sample, values):
-    """The results' metadata and the peak over forward and backward, and whether values were read."""
+    """The results' metadata and the peak, backward included; and whether values were read."""
     with placewise.simulate(record=True, values=values) as simulation:
         moved = sample.transform(lambda t: t.cuda() if isinstance(t, torch.Tensor) else t)
         kwargs = {**moved.kwargs, **({"device": "cuda"} if "device" in moved.kwargs else {})}
