@@ -1,6 +1,7 @@
 """Backward. It runs in C++, so gradients get their devices where they come back to Python."""
 
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -228,7 +229,10 @@ def _apply_backward(original: Any, node: Any, *gradients: Any) -> Any:
 
 
 def _push_saved_tensor_hooks(original: Any, pack: Any, unpack: Any) -> None:
-    original(wrapping(pack, _pack), wrapping(unpack, _unpack))
+    packer = wrapping(pack, _pack)
+    if isinstance(pack, FunctionType):  # Checkpointing knows its own hooks by their attributes.
+        packer.__dict__ = pack.__dict__
+    original(packer, wrapping(unpack, _unpack))
 
 
 def _pack(hook: Any, tensor: torch.Tensor) -> Any:
