@@ -60,14 +60,17 @@ class InFlight:
 
     def add(self, storage: Any, access: Access, is_upload: bool = False) -> None:
         flight = _Flight(weakref.ref(storage), access, None)
-        flight.sent = flight.held() if is_upload else None
+        if is_upload:
+            flight.sent, storage._placewise_sent = flight.held(), True
         self._flights.append(flight)
         self._operators = 0
-        if len(self._flights) % 64 == 0:
+        if len(self._flights) >= 64 and len(self._flights).bit_count() == 1:  # at each doubling
             self._flights = [each for each in self._flights if each.storage() is not None]
 
     def written(self, storage: Any) -> None:
         """torch has been seen to write to pinned memory, so a change in it is accounted for."""
+        if not hasattr(storage, "_placewise_sent"):  # as the target of each of many downloads
+            return
         for flight in self._flights:
             if flight.storage() is storage:
                 flight.sent = None
