@@ -12,7 +12,8 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from time import monotonic, process_time
+from os import times
+from time import process_time, thread_time
 from types import FrameType
 from typing import Any
 
@@ -30,6 +31,7 @@ from placewise._sim.core.torch_private import (
     unseen,
 )
 
+from . import source
 from .calls import Call
 from .fork import Fork
 from .history import Histories
@@ -37,7 +39,7 @@ from .import_time import ImportTime
 from .package import Packages
 from .replay import Replay, warm_up
 from .request import Request
-from .results import ALIKE, CALLERS_TENSOR, CPU_ONLY, HUNG, NOTHING_TO_MOVE, Answer, Results
+from .results import ALIKE, CALLERS_TENSOR, HUNG, NOTHING_TO_MOVE, Answer, Results
 from .watcher import Sites, Watcher
 
 # Python and torch call these on their own, and a user has no arguments to move.
@@ -53,7 +55,7 @@ _PROTOCOL = frozenset(
 _MOST_READ = 24  # calls of one function in one test. Later ones are read only after new code ran.
 _MOST_FOLLOWED = 2000  # and these are only counted
 _MOST_FAILURES = 3  # for one function
-_FREE_SECONDS, _SHARE = 4.0, 0.3  # for other kinds of argument; the share is of the program's time
+_FREE_SECONDS, _SHARE = 3.0, 0.2  # for other kinds of argument; the share is of the program's time
 _LEAST_CPU_SECONDS = 3.0  # for one replay
 
 
@@ -80,7 +82,7 @@ class Auditor:
         self._covered: Sites = {}
         self._failures: Counter[object] = Counter()
         self._reasons: dict[object, str] = {}
-        self._start, self._spent = monotonic(), 0.0
+        self._start, self._spent = _clock(), 0.0
         for options in self._machines:
             warm_up(options)
 
@@ -106,20 +108,23 @@ class Auditor:
     def left(self, returned: bool, result: Any, sites: Sites) -> None:
         running, self._running = self._running, None
         if running is not None:
-            try:
-                self._guarded(self._leave, running, returned, result, sites)
-            finally:
-                for fork in running.forks:
-                    fork.end()
+            self._guarded(self._leave_and_end_forks, running, returned, result, sites)
+
+    def _leave_and_end_forks(self, running: _Running, *outcome: Any) -> None:
+        try:
+            self._leave(running, *outcome)
+        finally:
+            for fork in running.forks:
+                fork.end()
 
     def _guarded(self, step: Any, *arguments: Any) -> None:
         """An error here would be the program's, so it is counted in the report instead."""
-        start = monotonic()
+        start = _clock()
         try:
             step(*arguments)
         except Exception as error:
             self.results.pass_over(f"placewise failed ({type(error).__name__}: {error})", self.test)
-        self._spent += monotonic() - start
+        self._spent += _clock() - start
 
     def _enter(self, frame: FrameType) -> None:
         is_read = self._read[id(frame.f_code)] <= _MOST_READ
@@ -135,7 +140,7 @@ class Auditor:
             with unseen():
                 running.kept = self._histories.kept(call)
                 kinds, is_movable = call.kinds()
-            own_time = monotonic() - self._start - self._spent
+            own_time = _clock() - self._start - self._spent
             has_time = self._spent < _FREE_SECONDS + _SHARE * own_time
             if not (is_movable or call.is_of_a_module):
                 running.reason = NOTHING_TO_MOVE
@@ -192,14 +197,18 @@ class Auditor:
             self._covered |= sites
         elif all(problems):
             results.pass_over(problems[0], name)
-            is_final = problems[0] in (HUNG, CPU_ONLY)
-            self._failures[running.subject] += _MOST_FAILURES if is_final else 1
+            self._failures[running.subject] += _MOST_FAILURES if problems[0] == HUNG else 1
             self._reasons[running.subject] = problems[0]
         else:
             results.replayed += 1
             self._failures.pop(running.subject, None)
             self._reasons.pop(running.subject, None)
             self._covered |= sites
+
+
+def _clock() -> float:
+    """CPU seconds of this thread and of finished forks, which a busy machine hardly changes."""
+    return thread_time() + sum(times()[2:4])
 
 
 def _import(modules: list[str]) -> None:
@@ -215,6 +224,8 @@ def _obstacle(call: Call) -> str:
         return "it is a coroutine"
     if {Dataset, Sampler}.intersection(type(call.receiver).__mro__):
         return "datasets and samplers work on the CPU"
+    if source.says_cpu_only(call.code.co_filename, call.code.co_firstlineno):
+        return "its docstring says that it is for the CPU"
     if state.machine is not None:
         return "it runs in a simulation of the program's own"
     if C._current_graph_task_id() != -1:

@@ -136,6 +136,12 @@ class Judge:
                 made = made[0], line  # It is computed from a tensor that does move.
             elif line and line != made[1]:
                 kept = [f"  and is kept at {_quoted((made[0], line))}"]
+        if (
+            not (found or fix)
+            and origin.how is How.DEFAULTED
+            and source.takes_device_from_elsewhere(*made)
+        ):
+            fix = "the device there is None, which means the CPU. Take it from the inputs"
         place = "the CPU" if operand.index == HOST else operand.device
         fix = fix or fix_for(operand, found and found[0], refusal.operands) or refusal.fix
         fix = fix or f"that line puts it on {place}. Use the device of the tensor that it must meet"

@@ -1,5 +1,6 @@
 """A call into the package, read from its frame before its first line has run."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Hashable, Iterator
@@ -39,15 +40,12 @@ class Call:
     def code(self) -> CodeType:
         return self.function.__code__
 
-    @property
+    @functools.cached_property
     def receiver(self) -> Any:
         """`self`, or whatever else comes first. A decorator's wrapper has it in `*args`."""
-        values = list(self.arguments.values())
-        if self.code.co_argcount:
-            return values[0]
-        return values[0][0] if self.code.co_flags & inspect.CO_VARARGS and values[0] else None
+        return next(iter(self.split()[0]), None)
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """That of the function, or of the one that it is a decorator's wrapper of."""
         code = self.code
@@ -78,8 +76,9 @@ class Call:
         return args, kwargs
 
     def with_receiver(self, receiver: Any) -> "Call":
-        name, first = next(iter(self.arguments.items()))
-        first = receiver if self.code.co_argcount else (receiver, *first[1:])
+        code = self.code
+        name = code.co_varnames[0 if code.co_argcount else code.co_kwonlyargcount]
+        first = receiver if code.co_argcount else (receiver, *self.arguments[name][1:])
         return Call(self.function, {**self.arguments, name: first})
 
     def again(self) -> "Call":

@@ -27,7 +27,7 @@ from .history import Histories
 from .import_time import ImportTime
 from .moving import Mover, Unmovable, tensors_of
 from .package import Packages
-from .results import CPU_ONLY, NOTHING_TO_MOVE, Answer, line_of
+from .results import NOTHING_TO_MOVE, Answer, line_of
 
 _MOST_ITEMS = 16  # of a generator
 
@@ -67,8 +67,6 @@ class Replay:
     def run(self, import_time: ImportTime) -> str:
         """Returns why the call could not be checked, or nothing."""
         code = self._call.code
-        if source.says_cpu_only(code.co_filename, code.co_firstlineno):
-            return CPU_ONLY
         warnings.resetwarnings()
         self._simulation.start()
         machine = self._simulation.machine

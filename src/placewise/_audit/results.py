@@ -8,7 +8,6 @@ from placewise._sim.report.entries import Error, Note
 
 # Why a call was not replayed.
 NOTHING_TO_MOVE = "it has no tensor, module or device to move"
-CPU_ONLY = "its docstring says that it is for the CPU"
 HUNG = "its replay hung"
 CRASHED = "its replay crashed"
 TOO_LONG = "its replay took too long"

@@ -4,6 +4,7 @@ import ast
 import functools
 import linecache
 import re
+import warnings
 from collections.abc import Iterator
 
 _IGNORE = re.compile(r"#\s*placewise\s*:\s*ignore\b", re.IGNORECASE)
@@ -34,7 +35,8 @@ _EITHER = re.compile(r"cpu\W*(or|and|/)\W*(\w+ ){0,2}(gpu|cuda)|(gpu|cuda)\W*(or
 @functools.cache
 def _tree(file: str) -> ast.Module:
     try:
-        return ast.parse("".join(linecache.getlines(file)))
+        with warnings.catch_warnings(action="ignore"):  # of bad escapes in strings, say
+            return ast.parse("".join(linecache.getlines(file)))
     except (SyntaxError, ValueError):
         return ast.Module([], [])
 
@@ -84,6 +86,7 @@ def may_be_caught(file: str, line: int) -> bool:
     return False
 
 
+@functools.cache
 def says_cpu_only(file: str, line: int) -> bool:
     """Whether the function at this line, or its class, says so in its docstring."""
     for node in _around(file, line):
