@@ -105,9 +105,9 @@ def made_on(target: Placement, result: Any) -> Any:
 
 def _any_unusual(tensors: list[torch.Tensor]) -> bool:
     for tensor in tensors:
-        if tensor.layout is not torch.strided or (
-            type(tensor) not in PLAIN_TYPES and is_wrapper(tensor)
-        ):
+        # A wrapper is not asked for its layout, which would run its `__torch_dispatch__`.
+        wraps = type(tensor) not in PLAIN_TYPES and is_wrapper(tensor)
+        if wraps or tensor.layout is not torch.strided:
             return True
     return False
 
