@@ -118,6 +118,15 @@ def test_compressed_products_in_half_precision():
     result.sum().backward()
     assert_close(result, 2 * matrix)
     assert matrix.grad.unique().tolist() == [2]
+    batch = gpu(2, 3, 3)
+    assert_close(torch.bmm(batch.to_sparse_csr(), batch), batch @ batch)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_short_time_transforms_in_half_precision():
+    signal, window = gpu(16, dtype=torch.half), torch.ones(4, device="cuda").half()
+    spectrum = torch.stft(signal, 4, window=window, return_complex=True)
+    assert_close(torch.istft(spectrum, 4, window=window), signal, atol=0.01, rtol=0.01)
 
 
 @pytest.mark.parametrize("scales", [((), ()), ((256, 1), (1, 256)), ((256, 2), (2, 2))])
@@ -175,7 +184,7 @@ def test_recurrent_weights_share_one_buffer_on_a_gpu():
         return len({weight.untyped_storage().data_ptr() for weight in layer.parameters()})
 
     assert_close(layer.cuda()(x.cuda())[0].cpu(), expected)
-    assert storages() == 1
+    assert storages() == 1 and torch.cudnn_is_acceptable(layer.weight_hh_l0)
     layer.weight_hh_l0.data = layer.weight_hh_l0.data.clone()
     with pytest.warns(UserWarning, match="not part of single contiguous chunk"):
         layer(x.cuda())

@@ -44,6 +44,12 @@ def group_norm(autocast):
         nn.GroupNorm(2, 4).cuda()(gpu(2, 4, dtype=HALF))
 
 
+@limit("c10::Half without overflow", -1e9, -torch.inf)
+def where(number):
+    torch.where(torch.ones(2) > 0, torch.ones(2).half(), number)
+    torch.where(gpu(2) > 0, gpu(2, dtype=HALF), number)
+
+
 @limit("Too much shared memory required: 49660 vs 49152", 95, 94)
 def antialias(side):
     F.interpolate(gpu(1, 1, side, side), 1, mode="bilinear", antialias=True)

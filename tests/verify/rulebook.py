@@ -387,6 +387,7 @@ LIMITS = {
     "antialias_beyond_shared_memory": error("...Too much shared memory required: 49660 vs 49152"),
     "adaptive_pool_backward_wide": error("INTERNAL ASSERT FAILED. Couldn't reduce launch..."),
     **each("grid_sample_large_batch_cudnn rnn_many_steps", NOT_IN_CUDNN),
+    "where_beyond_float16": error("value cannot be converted to type ...Half without overflow"),
     "unscale_bfloat16": no_dtype("BFloat16"),
     "fused_adam_strides": error("params, grads, exp_avgs, and exp_avg_sqs must have same..."),
     "float8_product": error("torch._scaled_mm is only supported on CUDA devices with compute..."),

@@ -142,6 +142,7 @@ PROBES: Probes = {
     "ctc_deterministic_through_cudnn": _deterministic_ctc,
     "integer_division_by_zero": lambda: gpu(2).long() // (gpu(2).long() - 1),
     "clamp_beyond_float16": lambda: gpu(2).half().clamp(max=1e9),
+    "where_beyond_float16": lambda: torch.where(gpu(2) > 0, gpu(2).half(), -1e9),
     "gamma_float16": lambda: torch._standard_gamma(gpu(2).half()),
     "lu_without_pivots": lambda: torch.linalg.lu(gpu(2, 2).tril(), pivot=False).U,
     "svd_driver": lambda: torch.linalg.svdvals(gpu(2, 2), driver="gesvd"),

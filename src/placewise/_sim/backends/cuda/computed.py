@@ -151,8 +151,12 @@ def _options(call: Call) -> dict[str, Any]:
 
 @_kernel("mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "_sparse_addmm", "_sparse_sparse_matmul")
 def _product(call: Call) -> Any:
-    """Only CUDA accumulates into a wider result, and has sparse products in half precision."""
+    """Only CUDA accumulates into a wider result, and has batched or half CSR products."""
     matrices, dtype = tensors_in(call.args), call["out_dtype"]
+    if call.signature.stem in ("bmm", "baddbmm") and matrices[-2].layout == torch.sparse_csr:
+        return getattr(torch, call.signature.stem)(
+            *map(Tensor.to_dense, matrices), **_options(call)
+        )
     if dtype is not None:
         product = getattr(torch, call.signature.name)
         return product(*(matrix.float() for matrix in matrices), **_options(call)).to(dtype)

@@ -35,24 +35,33 @@ def _transform(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         _require_powers_of_two(
             _signal_sizes(func.__name__, signal, expected, args[1:], options), signal
         )
-    wide = run(C.TensorBase.to, (signal, torch.promote_types(signal.dtype, torch.float32)), {})
+    wide = _widened(signal)
     result = run(C.TensorBase.to, (run(func, (wide, *args[1:]), options), expected.dtype), {})
     note_half_graph(result)
     out = kwargs.get("out")
     return result if out is None else out.resize_(result.shape).copy_(result)
 
 
-@handles("stft")
+@handles("stft", "istft")
 def _short_time(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if len(args) < 2 or args[0].dtype != torch.float16 or placement_of(args[0]).index == HOST:
+    if (
+        len(args) < 2
+        or args[0].dtype not in (torch.float16, torch.complex32)
+        or placement_of(args[0]).index == HOST
+    ):
         return run(func, args, kwargs)
     _require_powers_of_two([args[1]], args[0])
-    wide = (run(C.TensorBase.float, (a,), {}) if isinstance(a, torch.Tensor) else a for a in args)
-    result = run(func, tuple(wide), kwargs)
+    wide = (_widened(a) if isinstance(a, torch.Tensor) else a for a in args)
+    options = {k: _widened(v) if isinstance(v, torch.Tensor) else v for k, v in kwargs.items()}
+    result = run(func, tuple(wide), options)
     dtype = torch.complex32 if result.is_complex() else torch.float16
     result = run(C.TensorBase.to, (result, dtype), {})
     note_half_graph(result)
     return result
+
+
+def _widened(signal: torch.Tensor) -> Any:
+    return run(C.TensorBase.to, (signal, torch.promote_types(signal.dtype, torch.float32)), {})
 
 
 def _require_powers_of_two(sizes: list[int], signal: torch.Tensor) -> None:

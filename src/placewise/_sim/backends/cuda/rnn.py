@@ -57,6 +57,12 @@ def install(patches: TorchPatches) -> None:
     patches.provide(torch.backends.cudnn.rnn, "get_cudnn_mode", _MODES.index)
 
 
+@handles("cudnn_is_acceptable")
+def _is_acceptable(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    tensor = (*args, *kwargs.values())[0]
+    return _uses_cudnn(tensor) and tensor.numel() > 0
+
+
 @handles("_cudnn_rnn_flatten_weight")
 def _flatten(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The weights become slices of one buffer, matrices first. ATen/native/cudnn/RNN.cpp."""

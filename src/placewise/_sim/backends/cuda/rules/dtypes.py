@@ -50,7 +50,7 @@ WATCHES = [
     Watch("max_pool2d max_pool3d avg_pool1d", INTEGERS),
     Watch("special_gammainc special_gammaincc", HALVES),
     # After these, backward takes the exact path, where it gets the kernels that the CPU lacks.
-    Watch("_upsample_bilinear2d_aa _upsample_bicubic2d_aa", HALVES),
+    Watch("_upsample_bilinear2d_aa _upsample_bicubic2d_aa _sparse_mm _sparse_addmm", HALVES),
     Watch("view_as_complex complex", frozenset({torch.float16})),
 ]
 

@@ -4,6 +4,7 @@ Each takes the arguments of the torch function that it is named for. Paths in th
 under aten/src/ATen/native in PyTorch.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +12,15 @@ import torch
 
 from placewise._sim.aten import functions
 from placewise._sim.core.call import Refusal, operands_of
+from placewise._sim.core.dtypes import HALVES
 from placewise._sim.core.registry import Registry
-from placewise._sim.core.type_names import legacy_type_name
+from placewise._sim.core.type_names import legacy_type_name, scalar_type_name
 
 from .same_device import same_device
 
 RULES = _rule = Registry[Callable[..., Refusal | None]](functions.RULES)
+
+_NUMBERS = (int, float)
 
 
 @_rule(*(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)))
@@ -32,6 +36,21 @@ def _convolution(input: Any, weight: Any, bias: Any = None, *_: Any, **__: Any) 
     given, wanted = (legacy_type_name(operand.tensor, on_gpu=True) for operand in operands)
     message = f"Input type ({given}) and weight type ({wanted}) should be the same"
     return Refusal(message, operands, misplaced=False)
+
+
+@_rule("where")
+def _where(condition: Any, input: Any = None, other: Any = None, **_: Any) -> Refusal | None:
+    """TensorCompare.cpp makes a tensor of a number. Only the CPU lets that one overflow."""
+    tensor, number = (other, input) if type(input) in _NUMBERS else (input, other)
+    if type(number) not in _NUMBERS or getattr(tensor, "dtype", None) not in HALVES:
+        return None
+    operand = functions.on_gpu("input", tensor)
+    if operand is None or not torch.finfo(tensor.dtype).max < abs(number) < math.inf:
+        return None
+    name = scalar_type_name(tensor.dtype)
+    message = f"value cannot be converted to type c10::{name} without overflow"
+    fix = f"use torch.finfo({tensor.dtype}).min or .max, or an infinity"
+    return Refusal(message, [operand], fix=fix, misplaced=False)
 
 
 @_rule("scaled_dot_product_attention")
