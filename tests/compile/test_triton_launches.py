@@ -162,7 +162,10 @@ def test_a_tuned_kernel_under_compile():
 def test_a_launch_on_a_side_stream_races():
     side = torch.cuda.Stream()
     x = ones(4) + 1
-    with torch.cuda.stream(side), pytest.raises(RuntimeError, match="double_kernel"):
+    with (
+        torch.cuda.stream(side),
+        pytest.raises(RuntimeError, match=r"double_kernel at \S+launches.py"),
+    ):
         double(x)
 
 

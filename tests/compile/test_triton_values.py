@@ -66,6 +66,45 @@ def test_reductions_and_scans(dtype):
     assert torch.equal(mapped(mixed, x), x.cumsum(0) + x.sum() + x.argmin() + x.cummax(0).values)
 
 
+@triton.jit
+def compose(scale, shift, next_scale, next_shift):
+    return scale * next_scale, shift * next_scale + next_shift
+
+
+@triton.jit
+def compose_by_branches(scale, shift, next_scale, next_shift):
+    if next_scale == 0:
+        return next_scale, next_shift
+    return compose(scale, shift, next_scale, next_shift)
+
+
+@pytest.mark.parametrize("combine", [compose, compose_by_branches], ids=["blocks", "scalars"])
+def test_a_combining_function_gets_its_operands_in_order(combine):
+    @triton.jit
+    def recur(scales, shifts, steps, ends, COMBINE: tl.constexpr):
+        at = tl.arange(0, 2)[:, None] * 8 + tl.arange(0, 8)[None, :]
+        pairs = tl.load(scales + at), tl.load(shifts + at)
+        tl.store(steps + at, tl.associative_scan(pairs, 1, COMBINE)[1])
+        tl.store(ends + tl.arange(0, 2)[:, None], tl.reduce(pairs, 1, COMBINE, keep_dims=True)[1])
+
+    (scales, shifts, steps), ends = random(3, 2, 8), random(2)
+    recur[(1,)](scales, shifts, steps, ends, combine)
+    expected = shifts.clone()
+    for step in range(1, 8):
+        expected[:, step] += expected[:, step - 1] * scales[:, step]
+    torch.testing.assert_close((steps, ends), (expected, expected[:, -1]))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_sorting(dtype):
+    @triton.jit
+    def ordered(x):
+        return tl.sort(x)
+
+    x = random(64, dtype=dtype)
+    assert torch.equal(mapped(ordered, x), x.sort().values)
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_matrix_product(dtype):
     @triton.jit

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +17,7 @@ from triton.backends.nvidia.driver import CudaDriver
 from triton.compiler import compiler
 from triton.runtime import Autotuner, JITFunction
 
+from placewise._sim.core.frames import is_user_file
 from placewise._sim.core.machine import current, not_simulated, unsupported
 from placewise._sim.core.stand_ins import TorchPatches, wrapping
 from placewise._sim.torch_api.compilers.dynamo import never_compile
@@ -89,6 +91,8 @@ def install(patches: TorchPatches) -> None:
     if TorchVersion(triton.__version__) < _OLDEST:
         patches.wrap(JITFunction, "run", unsupported(f"the kernels of Triton before {_OLDEST}"))
         return
+    for file in Path(triton.__file__).parent.glob("*/*.py"):  # Notes name the program's lines.
+        patches.item(is_user_file, str(file), False)
     driver = _Driver()
     patches.set(triton.runtime.driver, "_default", driver)
     patches.set(triton.runtime.driver, "_active", driver)

@@ -19,10 +19,15 @@ from triton.language.extra import libdevice as any_libdevice
 from triton.language.extra.cuda import libdevice
 from triton.runtime import JITFunction, interpreter
 
+from . import combining
 from .builder import Builder
 from .numbers import is_narrow
 
 _functions = WeakIdKeyDictionary()
+_COMBINERS = (
+    (interpreter.ReduceOps, "generic_reduce", combining.reduce),
+    (interpreter.ScanOps, "generic_scan", combining.scan),
+)
 # The names in `triton.language`, which the interpreter replaces, of what may be imported from it.
 _NAMES = {id(value): name for name, value in vars(tl).items() if callable(value)}
 
@@ -39,6 +44,8 @@ def interpreting(builder: Builder) -> Iterator[None]:
             scope.set_attr(module, "static_print", lambda *_, **__: None)  # The compiler has.
         for kind in (interpreter.ReduceOps, interpreter.ScanOps):
             scope.set_attr(kind, "apply_impl", functools.partialmethod(_combine, kind.apply_impl))
+        for kind, name, method in _COMBINERS:
+            scope.set_attr(kind, name, functools.partialmethod(method, getattr(kind, name)))
         scope.set_attr(tl.tensor, "reduce", tl.reduce)
         scope.set_attr(tl.tensor, "associative_scan", tl.associative_scan)
         with warnings.catch_warnings():

@@ -5,14 +5,12 @@ survive any arithmetic. A pointer that was loaded from a table has none, and may
 """
 
 import gc
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
-import triton
 from triton._C.libtriton import interpreter as native
 
 from placewise._sim.core.call import Refusal
@@ -26,7 +24,6 @@ Array = np.ndarray[Any, Any]
 _BITS = 48
 ADDRESS = np.uint64((1 << _BITS) - 1)
 _MOST_POLLS = 10_000
-_TRITON = os.path.dirname(triton.__file__) + os.sep
 
 
 class _Span(NamedTuple):
@@ -94,7 +91,7 @@ class Memory:
             addresses = addresses[addresses > end - size]
 
     def _refuse(self, where: str, writing: bool) -> NoReturn:
-        frame = next(it for it in user_frames() if not it.f_code.co_filename.startswith(_TRITON))
+        frame = user_frames()[0]
         message = (
             f"Triton kernel {self._kernel} {'stores' if writing else 'loads'} out of bounds: "
             f"program {self._program} reaches {where}, "
