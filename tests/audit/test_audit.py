@@ -154,3 +154,8 @@ def test_a_simulation_that_is_not_used_can_be_made_to_fail(run_pytest, placewise
         (in_shell.returncode, in_shell.stderr),
     ):
         assert status == 1 and "error: no operation used" in text.splitlines()[-1]
+
+
+def test_an_unknown_package_is_refused_before_the_script_runs(placewise_run, example):
+    ended = placewise_run("--audit", "tinynett", "-c", "print('ran')")
+    assert (ended.returncode, ended.stdout) == (2, "") and "mean 'tinynet'?" in ended.stderr

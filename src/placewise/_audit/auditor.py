@@ -52,8 +52,8 @@ _PROTOCOL = frozenset(
     _load_from_state_dict _save_to_state_dict <genexpr> <listcomp> <dictcomp> <setcomp>
     """.split()
 )
-_MOST_READ = 24  # calls of one function in one test. Later ones are read only after new code ran.
-_MOST_FOLLOWED = 2000  # and these are only counted
+_MOST_READ = 24  # calls of a function in a test. Later ones are replayed only if new code ran,
+_MOST_FOLLOWED = 2000  # and after this many they are only counted.
 _MOST_FAILURES = 3  # for one function
 _FREE_SECONDS, _SHARE = 3.0, 0.2  # for other kinds of argument; the share is of the program's time
 _LEAST_CPU_SECONDS = 3.0  # for one replay
@@ -136,9 +136,11 @@ class Auditor:
         self.results.calls += 1
         subject = call.code, call.name, type(call.receiver)
         self._running = running = _Running(call, call, subject, reason=_obstacle(call))
-        if is_read and not running.reason:
+        if not running.reason:
             with unseen():
                 running.kept = self._histories.kept(call)
+        if is_read and not running.reason:
+            with unseen():
                 kinds, is_movable = call.kinds()
             own_time = _clock() - self._start - self._spent
             has_time = self._spent < _FREE_SECONDS + _SHARE * own_time

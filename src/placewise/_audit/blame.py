@@ -145,6 +145,7 @@ class Judge:
         place = "the CPU" if operand.index == HOST else operand.device
         fix = fix or fix_for(operand, found and found[0], refusal.operands) or refusal.fix
         fix = fix or f"that line puts it on {place}. Use the device of the tensor that it must meet"
+        fix = fix.replace(f".to('{self.mover.device}')", ".to(other.device)")
         return key, made, [headline(operand, found), f"  comes from {_quoted(made)}", *kept], fix
 
     def _source(self, origin: Placement) -> tuple[Line | None, str]:

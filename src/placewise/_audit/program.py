@@ -40,9 +40,6 @@ def begin(encoded: str) -> None:
         results = auditors[0].results if auditors else Results()
         results.sources = packages.sources()
         lines, failed = conclude(request, results, files)
-        # The program may add to its path, so this cannot be said before it has run.
-        if complaint := packages.complaint():
-            lines, failed = [f"placewise: {complaint}"], True
         interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
         last_lines.write(lines, failed and not interrupted)
 

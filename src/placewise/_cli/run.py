@@ -10,9 +10,11 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from typing import NoReturn
 
 from placewise._audit import conclusion
+from placewise._audit.package import Packages
 from placewise._audit.request import Request
 from placewise._sim.children import environment
 from placewise._sim.options import MODELS, Options
@@ -125,6 +127,14 @@ def _audit(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> No
     except ValueError as error:
         parser.error(str(error))
     command = [sys.executable, *_interpreter_flags(), *_program(parser, arguments)]
+    # A program may add its own folder to the path, or one round it.
+    start = Path(arguments.script[0] if arguments.script else "script").resolve()
+    near = [
+        str(each / name) for each in (Path.cwd(), start, *start.parents) for name in ("", "src")
+    ]
+    sys.path += near
+    if complaint := Packages(request.packages).complaint():
+        parser.error(complaint)
     print(conclusion.first_line(request), file=sys.stderr, flush=True)
     variables = {environment.AUDIT: request.encode(), environment.REPORT_FILES: json.dumps(files)}
     variables["PYTHONPATH"] = environment.python_path(os.environ)
