@@ -40,7 +40,13 @@ def test_each_kind_of_bug_is_found_once_and_nothing_else(run_pytest, write, tmp_
     write("kinds/__init__.py", KINDS)
     write("kinds/test_kinds.py", (HERE / "kinds_tests.py.txt").read_text())
     flags = [f"--simulate-device={devices}", "--simulate-report=r.json", "--simulate-report=r.html"]
-    ended = run_pytest("--audit-devices=kinds", *flags, GITHUB_ACTIONS="true", GITHUB_WORKSPACE="")
+    ended = run_pytest(
+        "--audit-devices=kinds",
+        "--audit-thorough",
+        *flags,
+        GITHUB_ACTIONS="true",
+        GITHUB_WORKSPACE="",
+    )
     assert ended.returncode == 1 and "\n7 passed" in ended.stdout, ended.stdout + ended.stderr
     report = Report.from_json(json.loads((tmp_path / "r.json").read_text()))
     types = sorted(devices.lower().split(", "))
@@ -159,3 +165,17 @@ def test_a_simulation_that_is_not_used_can_be_made_to_fail(run_pytest, placewise
 def test_an_unknown_package_is_refused_before_the_script_runs(placewise_run, example):
     ended = placewise_run("--audit", "tinynett", "-c", "print('ran')")
     assert (ended.returncode, ended.stdout) == (2, "") and "mean 'tinynet'?" in ended.stderr
+
+
+@pytest.mark.slow
+def test_with_no_time_left_risky_code_is_still_replayed(placewise_run, write, example):
+    example.write_text(example.read_text() + "def twice(x): return x + x")
+    program = """
+        from placewise._audit import budget
+        budget._FREE_SECONDS = budget._SHARE = 0
+        import tinynet, torch
+        tinynet.twice(tinynet.add_noise(tinynet.Normalize(1)(torch.ones(1))))
+    """
+    ended = placewise_run("--audit", "tinynet", write("program.py", program))
+    assert "see --audit-thorough (as twice)" in ended.stderr
+    assert ended.stderr.endswith("the audit found 2 device bugs in 2 replayed calls\n")

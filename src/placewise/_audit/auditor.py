@@ -1,7 +1,8 @@
 """Choosing which calls to replay, and keeping the answers. It runs in the program's process.
 
 A call is replayed if it is the first of its function and class, or if it ran code that no replayed
-call has. Calls with other kinds of argument follow, as long as that costs little time.
+call has. Calls with other kinds of argument follow while half of the budget is left. Once it is
+spent, only risky code is replayed.
 """
 
 import contextlib
@@ -12,8 +13,7 @@ import warnings
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from os import times
-from time import process_time, thread_time
+from time import process_time
 from types import FrameType
 from typing import Any
 
@@ -32,6 +32,7 @@ from placewise._sim.core.torch_private import (
 )
 
 from . import source
+from .budget import Budget, clock
 from .calls import Call
 from .fork import Fork
 from .history import Histories
@@ -55,8 +56,6 @@ _PROTOCOL = frozenset(
 _MOST_READ = 24  # calls of a function in a test. Later ones are replayed only if new code ran,
 _MOST_FOLLOWED = 2000  # and after this many they are only counted.
 _MOST_FAILURES = 3  # for one function
-_FREE_SECONDS, _SHARE = 3.0, 0.2  # for other kinds of argument; the share is of the program's time
-_LEAST_CPU_SECONDS = 3.0  # for one replay
 
 
 @dataclass
@@ -82,7 +81,7 @@ class Auditor:
         self._covered: Sites = {}
         self._failures: Counter[object] = Counter()
         self._reasons: dict[object, str] = {}
-        self._start, self._spent = _clock(), 0.0
+        self._budget = Budget(request.thorough)
         for options in self._machines:
             warm_up(options)
 
@@ -94,16 +93,18 @@ class Auditor:
     def pause(self) -> None:
         self._watcher.stop()
 
-    def entering(self, frame: FrameType) -> None:
+    def entering(self, frame: FrameType) -> bool:
         code = frame.f_code
         if code.co_name in _PROTOCOL:
-            return
+            return False
         self._read[id(code)] += 1
         if self._read[id(code)] <= _MOST_FOLLOWED:
             self._guarded(self._enter, frame)
         else:
             self.results.calls += 1
             self.results.pass_over(f"one test made over {_MOST_FOLLOWED:,} of them", code.co_name)
+        running = self._running
+        return running is not None and running.reason in ("", NOTHING_TO_MOVE)
 
     def left(self, returned: bool, result: Any, sites: Sites) -> None:
         running, self._running = self._running, None
@@ -119,12 +120,12 @@ class Auditor:
 
     def _guarded(self, step: Any, *arguments: Any) -> None:
         """An error here would be the program's, so it is counted in the report instead."""
-        start = _clock()
+        start = clock()
         try:
             step(*arguments)
         except Exception as error:
             self.results.pass_over(f"placewise failed ({type(error).__name__}: {error})", self.test)
-        self._spent += _clock() - start
+        self._budget.spent += clock() - start
 
     def _enter(self, frame: FrameType) -> None:
         is_read = self._read[id(frame.f_code)] <= _MOST_READ
@@ -141,15 +142,18 @@ class Auditor:
                 running.kept = self._histories.kept(call)
         if is_read and not running.reason:
             with unseen():
-                kinds, is_movable = call.kinds()
-            own_time = _clock() - self._start - self._spent
-            has_time = self._spent < _FREE_SECONDS + _SHARE * own_time
+                kinds, is_movable = call.kinds(self._budget.risky_names)
             if not (is_movable or call.is_of_a_module):
                 running.reason = NOTHING_TO_MOVE
-            elif subject not in self._tried or (has_time and (subject, kinds) not in self._tried):
+            elif self._is_worth_a_fork(call, subject, kinds):
                 self._tried |= {subject, (subject, kinds)}
                 self._fork(running)
         running.started = process_time()
+
+    def _is_worth_a_fork(self, call: Call, subject: object, kinds: object) -> bool:
+        if subject not in self._tried:
+            return self._budget.is_risky(call.code) or self._budget.has_left()
+        return (subject, kinds) not in self._tried and self._budget.has_left(0.5)
 
     def _fork(self, running: _Running) -> None:
         if self._failures[running.subject] < _MOST_FAILURES:
@@ -165,15 +169,20 @@ class Auditor:
             running.reason = running.reason or "it fails on the CPU"
         elif running.kept is not call:
             self._histories.add(call, running.kept, result, sites, seconds)
-        if not (running.reason or running.forks or sites.keys() <= self._covered.keys()):
-            # It is too late for the state before the call, but the same call can be made again.
-            running.call = call.again()
-            self._fork(running)
+        if not (running.reason or running.forks) and (new := sites.keys() - self._covered.keys()):
+            self._import_time.update()
+            self._budget.risky_names |= self._import_time.names
+            if self._budget.has_left() or any(self._budget.is_risky(sites[each]) for each in new):
+                # It is too late for the state before the call, but the call can be made again.
+                running.call = call.again()
+                self._fork(running)
+            else:
+                running.reason = "it names nothing risky, and time is short: see --audit-thorough"
         if running.reason or not running.forks:
             reason = running.reason or self._reasons.get(running.subject, ALIKE)
             self.results.pass_over(reason, call.name)
             return
-        limit = _LEAST_CPU_SECONDS + 2 * seconds
+        limit = self._budget.limit(seconds)
         answers = [fork.replay(limit) for fork in running.forks]
         if failures := [answer.failure for answer in answers if answer.failure]:
             control = Replay(call.again(), self._machines[0], self._packages, self._histories)
@@ -206,11 +215,6 @@ class Auditor:
             self._failures.pop(running.subject, None)
             self._reasons.pop(running.subject, None)
             self._covered |= sites
-
-
-def _clock() -> float:
-    """CPU seconds of this thread and of finished forks, which a busy machine hardly changes."""
-    return thread_time() + sum(times()[2:4])
 
 
 def _import(modules: list[str]) -> None:

@@ -105,10 +105,13 @@ class Call:
         is_one = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
         return owner if is_one else None
 
-    def kinds(self) -> tuple[Hashable, bool]:
-        """What tends to decide a call's branches, and whether there may be anything to move."""
+    def kinds(self, plain: set[str]) -> tuple[Hashable, bool]:
+        """What tends to decide a call's branches, and whether there may be anything to move.
+
+        The names of attributes that `.to()` would not reach are added to `plain`.
+        """
         values = [self.arguments, *(self.function.__closure__ or ())]
-        found = tuple(itertools.islice(_kinds(values, depth=9), _MOST_KINDS))
+        found = tuple(itertools.islice(_kinds(values, 9, plain), _MOST_KINDS))
         return found, len(found) == _MOST_KINDS or any(type(kind) is tuple for kind in found)
 
 
@@ -133,7 +136,16 @@ def fields(value: object) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
-def _kinds(value: Any, depth: int) -> Iterator[Hashable]:
+def _is_left_behind(name: str, value: Any) -> bool:
+    if name in ("_parameters", "_buffers", "_modules"):
+        return False
+    if type(value) in (list, tuple, dict):
+        first = next(iter(value.values() if type(value) is dict else value), None)
+        return issubclass(type(first), torch.Tensor | nn.Module)
+    return issubclass(type(value), torch.Tensor) or is_device(name, value)
+
+
+def _kinds(value: Any, depth: int, plain: set[str]) -> Iterator[Hashable]:
     """A tuple stands for something that can be moved."""
     kind = type(value)
     if issubclass(kind, torch.Tensor):
@@ -145,16 +157,18 @@ def _kinds(value: Any, depth: int) -> Iterator[Hashable]:
     elif not depth or kind is torch.device:
         yield (id(kind),)
     elif kind is CellType:
-        yield from _kinds(value.cell_contents, depth - 1) if value != CellType() else ()
+        yield from _kinds(value.cell_contents, depth - 1, plain) if value != CellType() else ()
     elif issubclass(kind, tuple | list):
         base: Any = tuple if issubclass(kind, tuple) else list
         for item in itertools.islice(base.__iter__(value), 6):
-            yield from _kinds(item, depth - 1)
+            yield from _kinds(item, depth - 1, plain)
     else:
         is_module = issubclass(kind, nn.Module)
         yield (id(kind),) if hasattr(kind, "__slots__") else id(kind)
         for name, item in list(dict.items(value if issubclass(kind, dict) else fields(value)))[:60]:
+            if not issubclass(kind, dict) and _is_left_behind(name, item):
+                plain.add(name)
             if is_device(name, item):
                 yield ("device",)
             elif not (is_module and name in _MODULES_OWN):
-                yield from _kinds(item, depth - 1)
+                yield from _kinds(item, depth - 1, plain)

@@ -60,7 +60,7 @@ class Fork:
             selector.register(self._answers, selectors.EVENT_READ)
             while not data.endswith(_END):
                 ticks = len(data) - len(data.lstrip(_TICK_BYTE))
-                if ticks * _TICK > 2 * cpu_seconds or not selector.select(_LONGEST_SILENCE):
+                if ticks * _TICK > 2 * cpu_seconds + 3 or not selector.select(_LONGEST_SILENCE):
                     return Answer(HUNG)
                 if not (more := read(self._answers, 1 << 20)):
                     return Answer(CRASHED)
@@ -102,7 +102,7 @@ def _serve(
         sys.settrace(None)
         isolation.let_go([orders, answers])
         cpu_seconds = float(read(orders, 64))
-        signal.alarm(int(60 * cpu_seconds))  # in case it hangs and its parent is killed
+        signal.alarm(int(60 * (1 + cpu_seconds)))  # in case it hangs and its parent is killed
         random.setstate(randomness)
         torch.set_num_threads(1)  # The others are gone.
         set_blocking(answers, False)

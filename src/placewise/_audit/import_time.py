@@ -20,6 +20,7 @@ _CACHED = type(functools.cache(int))
 class ImportTime:
     def __init__(self, packages: Packages) -> None:
         self.caches: list[Any] = []
+        self.names: set[str] = set()  # of the constants
         self._packages = packages
         self._constants: list[tuple[Any, str, Line]] = []  # a module or class, a name, its line
         self._defaults: list[tuple[torch.Tensor, Line, str]] = []
@@ -55,6 +56,7 @@ class ImportTime:
             self._packages.files[file] = True
             for (*path, name), number in source.constants(file):
                 scope = functools.reduce(lambda outer, key: getattr(outer, key, None), path, module)
+                self.names.add(name)
                 self._constants.append((scope, name, (file, number)))
 
     def constants(self) -> Iterator[tuple[torch.Tensor, Line, str]]:

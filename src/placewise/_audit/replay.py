@@ -27,7 +27,7 @@ from .history import Histories
 from .import_time import ImportTime
 from .moving import Mover, Unmovable, tensors_of
 from .package import Packages
-from .results import NOTHING_TO_MOVE, Answer, line_of
+from .results import NOTHING_TO_MOVE, TOO_LONG, Answer, line_of
 
 _MOST_ITEMS = 16  # of a generator
 
@@ -44,10 +44,12 @@ class Replay:
         self._reached: set[Line] = set()
         self._notes: list[Note | None] = []
         self._failure: Note | None = None
-        self._is_advisory = False
+        self._is_advisory = self._is_in_backward = False
         self._modules_before = len(sys.modules)
 
     def answer(self, problem: str) -> Answer:
+        if problem == TOO_LONG and self._is_in_backward:
+            problem = ""
         errors = list(self._judge.errors.values()) if self._judge else []
         if self._is_advisory:
             text = "fails if a tensor that describes the module is on the GPU"
@@ -113,7 +115,7 @@ class Replay:
         outputs = list(tensors_of(result))
         if not judge.errors and not judge.doubt and result is not call.receiver:
             self._check_devices(outputs, mover)
-        before = dict(judge.errors)
+        before, self._is_in_backward = dict(judge.errors), True
         try:
             _backward(outputs, mover.moved)
         except Exception as error:

@@ -19,6 +19,7 @@ class Request:
     machines: list[Options]
     baseline: str | None = None
     update_baseline: bool = False
+    thorough: bool = False  # with no budget of time
 
     @classmethod
     def checked(
@@ -28,6 +29,7 @@ class Request:
         model: str | None = None,
         baseline_file: str | None = None,
         update_baseline: bool = False,
+        thorough: bool = False,
     ) -> "Request":
         """`ValueError` says what cannot be done. Names may be listed with commas or spaces."""
         if not hasattr(os, "fork"):
@@ -46,7 +48,9 @@ class Request:
             baseline_file = baseline.checked(baseline_file, update_baseline)
         elif update_baseline:
             raise ValueError("name the baseline to update, with --audit-baseline=FILE")
-        return cls(list(dict.fromkeys(names)), machines, baseline_file or None, update_baseline)
+        return cls(
+            list(dict.fromkeys(names)), machines, baseline_file or None, update_baseline, thorough
+        )
 
     def encode(self) -> str:
         return json.dumps(asdict(self))

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 _IGNORE = re.compile(r"#\s*placewise\s*:\s*ignore\b", re.IGNORECASE)
 # torch's functions whose result takes no device from another tensor.
-_FACTORIES = frozenset(
+FACTORIES = frozenset(
     """
     tensor as_tensor asarray from_numpy frombuffer scalar_tensor empty empty_strided zeros ones full
     eye arange range linspace logspace rand randn randint randperm tril_indices triu_indices
@@ -134,7 +134,7 @@ def lines_that_make_tensors(file: str) -> Iterator[int]:
             if isinstance(call, ast.Call) and isinstance(call.func, ast.Name | ast.Attribute):
                 first, dot, rest = ast.unparse(call.func).partition(".")
                 module, _, name = f"{names.get(first, '')}{dot}{rest}".rpartition(".")
-                if module in ("torch", "torch.fft") and name in _FACTORIES:
+                if module in ("torch", "torch.fft") and name in FACTORIES:
                     yield call.lineno
 
 

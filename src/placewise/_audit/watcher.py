@@ -23,7 +23,9 @@ _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENE
 
 
 class Listener(Protocol):
-    def entering(self, frame: FrameType) -> None: ...
+    def entering(self, frame: FrameType) -> bool:
+        """Returns whether it wants to know the call's sites."""
+
     def left(self, returned: bool, result: Any, sites: Sites) -> None: ...
 
 
@@ -53,7 +55,7 @@ class Watcher:
 
 
 def _profile_functions(packages: Packages, listener: Listener) -> list[Callable[..., None]]:
-    """One for outside the package and one for inside. They run at every call, so they are terse."""
+    """One for outside the package, and two for inside. They run very often, so they are terse."""
     known, has_frame, set_profile = packages.files.get, packages.has_frame, sys.setprofile
     outermost: FrameType | None = None
     sites: Sites = {}
@@ -61,29 +63,36 @@ def _profile_functions(packages: Packages, listener: Listener) -> list[Callable[
     def outside(frame: FrameType, event: str, _: Any) -> None:
         nonlocal outermost, sites
         if event == "call" and known(frame.f_code.co_filename, True) and has_frame(frame):
-            outermost, sites = frame, {}
-            if _is_start_of_function(frame):
-                listener.entering(frame)
-            set_profile(inside)
+            outermost, sites = frame, {(id(frame.f_code), 0): frame.f_code}
+            is_wanted = _is_start_of_function(frame) and listener.entering(frame)
+            set_profile(inside if is_wanted else waiting)
 
     def inside(frame: FrameType, event: str, result: Any) -> None:
-        nonlocal outermost
+        if event == "c_return":
+            return
+        code = frame.f_code
         if event == "c_call":
-            if known(frame.f_code.co_filename):
-                sites[id(frame.f_code), frame.f_lasti] = frame.f_code
+            if known(code.co_filename):
+                sites[id(code), frame.f_lasti] = code
         elif event == "call":
-            if known(frame.f_code.co_filename, True) and has_frame(frame):
-                sites[id(frame.f_code), 0] = frame.f_code
-            if (caller := frame.f_back) and known(caller.f_code.co_filename):
-                sites[id(caller.f_code), caller.f_lasti] = caller.f_code
-        elif frame is outermost and event == "return":
+            own = known(code.co_filename)
+            if own or (own is None and has_frame(frame)):
+                sites[id(code), 0] = code
+            if (caller := frame.f_back) and known((code := caller.f_code).co_filename):
+                sites[id(code), caller.f_lasti] = code
+        elif frame is outermost:
+            waiting(frame, event, result)
+
+    def waiting(frame: FrameType, event: str, result: Any) -> None:
+        nonlocal outermost
+        if frame is outermost and event == "return":
             outermost = None
             set_profile(outside)
             # An exception ends a frame with this event too. A `yield` is shown at what follows it.
             last = frame.f_code.co_code[frame.f_lasti]
             listener.left(last in _RETURNS or last == _RESUME, result, sites)
 
-    return [outside, inside]
+    return [outside, inside, waiting]
 
 
 def _is_start_of_function(frame: FrameType) -> bool:

@@ -74,6 +74,7 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     audit.add_argument(
         "--audit-update-baseline", action="store_true", help="write the findings to that file"
     )
+    audit.add_argument("--audit-thorough", action="store_true", help="take as long as it needs")
     rest = argparse.REMAINDER
     parser.add_argument("-m", dest="module", nargs=rest, help="run a module, as `python -m`")
     parser.add_argument("-c", dest="code", nargs=rest, help="run a string, as `python -c`")
@@ -123,6 +124,7 @@ def _audit(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> No
             arguments.model,
             arguments.audit_baseline,
             arguments.audit_update_baseline,
+            arguments.audit_thorough,
         )
     except ValueError as error:
         parser.error(str(error))

@@ -68,6 +68,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--audit-update-baseline", action="store_true", help="write the findings to that file"
     )
+    group.addoption("--audit-thorough", action="store_true", help="take as long as it needs")
     group.addoption("--no-audit", action="store_true", help="leave out the ini file's audit")
 
 
@@ -147,6 +148,7 @@ def _start_audit(
             model.value if model else None,
             baseline,
             arguments.audit_update_baseline,
+            arguments.audit_thorough,
         )
     except ValueError as error:
         raise pytest.UsageError(f"--audit-devices: {error}") from None
