@@ -34,7 +34,12 @@ _NAMES = {id(value): name for name, value in vars(tl).items() if callable(value)
 
 @contextmanager
 def interpreting(builder: Builder) -> Iterator[None]:
-    scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    # Triton 3.6 binds the language to the builder that it finds while it patches it.
+    own, interpreter.interpreter_builder = interpreter.interpreter_builder, builder
+    try:
+        scope = interpreter._patch_lang(SimpleNamespace(__globals__={"tl": tl, "core": tl.core}))
+    finally:
+        interpreter.interpreter_builder = own
     try:
         scope.set_attr(interpreter, "interpreter_semantic", builder.semantic)
         scope.set_attr(JITFunction, "__call__", lambda it, *a, **k: interpreted(it)(*a, **k))
