@@ -53,7 +53,7 @@ def test_a_model_larger_than_the_host_is_built_on_the_cpu_and_moved():
 def test_a_peak_in_forward_is_split_by_use(values):
     with placewise.simulate(record=True, values=values) as simulation:
         layer = nn.Linear(512, 512, bias=False).cuda()
-        batch = torch.ones(2048, 512).cuda()
+        batch = torch.ones(2048, 512, device="cuda")
         hidden = layer(batch).relu()
         del hidden
     (memory,) = simulation.report().memory

@@ -11,6 +11,7 @@ from placewise._sim.core.machine import Machine
 from placewise._sim.core.placement import (
     HOST,
     PLAIN_TYPES,
+    How,
     Placement,
     home_of,
     place,
@@ -114,6 +115,9 @@ class Footprint(Watcher):
         elif thread.late or thread.weight is not None:
             weight, late, thread.weight, thread.late = thread.weight, thread.late, None, False
             self.ledger.enter(storage, placement.index, use, weight, late)
+        elif placement.how is not How.COMPUTED and self.ledger.use_of(storage) is Use.ACTIVATIONS:
+            self.ledger.enter(storage, placement.index)
+            self.ledger.assign(storage, Use.OTHER)  # A factory's result was a guess at first.
         else:
             self.ledger.enter(storage, placement.index, use)
 
