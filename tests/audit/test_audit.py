@@ -12,6 +12,12 @@ from placewise._sim.report.entries import Report
 HERE = Path(__file__).parent
 KINDS = (HERE / "kinds.py.txt").read_text()
 EXAMPLE = HERE.parents[1] / "examples/audit"
+LOOP = """
+def loop(x):
+    steps, one = 10**9 if x.is_cuda else 10**5, torch.ones(1)
+    for _ in range(steps):
+        x = x.add(one)
+"""
 
 
 @pytest.fixture
@@ -169,13 +175,14 @@ def test_an_unknown_package_is_refused_before_the_script_runs(placewise_run, exa
 
 @pytest.mark.slow
 def test_with_no_time_left_risky_code_is_still_replayed(placewise_run, write, example):
-    example.write_text(example.read_text() + "def twice(x): return x + x")
+    example.write_text(example.read_text() + "def twice(x): return x + x\n" + LOOP)
     program = """
         from placewise._audit import budget
         budget._FREE_SECONDS = budget._SHARE = 0
         import tinynet, torch
         tinynet.twice(tinynet.add_noise(tinynet.Normalize(1)(torch.ones(1))))
+        tinynet.loop(torch.ones(1))
     """
     ended = placewise_run("--audit", "tinynet", write("program.py", program))
-    assert "see --audit-thorough (as twice)" in ended.stderr
-    assert ended.stderr.endswith("the audit found 2 device bugs in 2 replayed calls\n")
+    assert "see --audit-thorough (as twice)" in ended.stderr and "(as loop)" not in ended.stderr
+    assert ended.stderr.endswith("the audit found 3 device bugs in 3 replayed calls\n")

@@ -21,7 +21,7 @@ import torch
 from torch.utils._device import DeviceContext
 from torch.utils.data import Dataset, Sampler
 
-from placewise._sim.core.frames import outwards
+from placewise._sim.core.frames import file_and_line, outwards
 from placewise._sim.core.machine import state
 from placewise._sim.core.torch_private import (
     C,
@@ -183,7 +183,10 @@ class Auditor:
             self.results.pass_over(reason, call.name)
             return
         limit = self._budget.limit(seconds)
-        answers = [fork.replay(limit) for fork in running.forks]
+        enough = None
+        if self._budget.is_long(seconds):
+            enough = {file_and_line((code, at)) for (_, at), code in sites.items() if at}
+        answers = [fork.replay(limit, enough) for fork in running.forks]
         if failures := [answer.failure for answer in answers if answer.failure]:
             control = Replay(call.again(), self._machines[0], self._packages, self._histories)
             running.forks.append(Fork(control, control.run_on_cpu))

@@ -6,7 +6,7 @@ from types import CodeType
 
 from .source import FACTORIES
 
-_FREE_SECONDS, _SHARE = 5.0, 0.4  # The share is of the program's own time.
+_FREE_SECONDS, _SHARE = 4.0, 0.3  # The share is of the program's own time.
 # Calls that choose a device, leave torch, or ask for what some GPUs lack.
 _RISKY = FACTORIES | frozenset(
     "cpu cuda mps is_cuda type numpy np array double float64 Generator sample rsample".split()
@@ -34,6 +34,8 @@ class Budget:
 
     def limit(self, seconds: float) -> float:
         """The CPU time for the replay of a call that took so long."""
-        if self._unlimited:
-            return 10 + 10 * seconds
-        return 3 + 2 * seconds if self.has_left() else 0.5 + 1.5 * seconds
+        return 10 + 10 * seconds if self._unlimited else 2 + 2 * seconds
+
+    def is_long(self, seconds: float) -> bool:
+        """Whether the replay of such a call should stop once it has run each line, as in a loop."""
+        return not self._unlimited and seconds > (0.25 if self.has_left(0.5) else 0.05)

@@ -9,6 +9,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable
+from io import BufferedReader, FileIO
 from os import (
     close,
     fork,
@@ -24,6 +25,8 @@ from time import process_time
 from typing import NoReturn
 
 import torch
+
+from placewise._sim.core.frames import Line
 
 from . import isolation
 from .replay import Replay
@@ -53,10 +56,11 @@ class Fork:
             close(orders)
             close(answers)
 
-    def replay(self, cpu_seconds: float) -> Answer:
+    def replay(self, cpu_seconds: float, enough: set[Line] | None = None) -> Answer:
+        """It stops a little after it has run all lines of `enough`."""
         data = b""
         with contextlib.suppress(BrokenPipeError), selectors.PollSelector() as selector:
-            write(self._orders, str(cpu_seconds).encode())
+            _send(self._orders, pickle.dumps((cpu_seconds, enough)))
             selector.register(self._answers, selectors.EVENT_READ)
             while not data.endswith(_END):
                 ticks = len(data) - len(data.lstrip(_TICK_BYTE))
@@ -84,6 +88,11 @@ def _no_warning_of_threads() -> contextlib.AbstractContextManager[object]:
     return warnings.catch_warnings(action="ignore")
 
 
+def _send(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[write(descriptor, data) :]
+
+
 def _serve(
     replay: Replay, run: Callable[[], str], orders: int, answers: int, randomness: tuple[int, ...]
 ) -> NoReturn:
@@ -91,23 +100,27 @@ def _serve(
         try:
             signal.setitimer(signal.ITIMER_PROF, 0)
             set_blocking(answers, True)
-            data = pickle.dumps(replay.answer(problem)) + _END
-            while data:
-                data = data[write(answers, data) :]
+            _send(answers, pickle.dumps(replay.answer(problem)) + _END)
         finally:
             _exit(0)
+
+    def tick(cpu_seconds: float, enough: set[Line] | None) -> None:
+        if enough and replay.has_settled(enough):
+            finish("")
+        if process_time() > cpu_seconds:
+            finish(TOO_LONG)
 
     try:
         gc.disable()  # It would touch, and so copy, every page; and finalizers have effects.
         sys.settrace(None)
         isolation.let_go([orders, answers])
-        cpu_seconds = float(read(orders, 64))
+        cpu_seconds, enough = pickle.load(BufferedReader(FileIO(orders)))
         signal.alarm(int(60 * (1 + cpu_seconds)))  # in case it hangs and its parent is killed
         random.setstate(randomness)
         torch.set_num_threads(1)  # The others are gone.
         set_blocking(answers, False)
         signal.set_wakeup_fd(answers)
-        signal.signal(signal.SIGPROF, lambda *_: process_time() > cpu_seconds and finish(TOO_LONG))
+        signal.signal(signal.SIGPROF, lambda *_: tick(cpu_seconds, enough))
         signal.setitimer(signal.ITIMER_PROF, _TICK, _TICK)
         isolation.isolate(finish)
         finish(sys.call_tracing(run, ()))  # This is inside a profile function.

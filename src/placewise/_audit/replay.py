@@ -42,6 +42,8 @@ class Replay:
         self._simulation = Lifetime(options, of_run=True)
         self._judge: Judge | None = None
         self._reached: set[Line] = set()
+        self._run: set[Line] = set()  # by the call itself, and not by making its arguments
+        self._run_before = 0
         self._notes: list[Note | None] = []
         self._failure: Note | None = None
         self._is_advisory = self._is_in_backward = False
@@ -55,7 +57,9 @@ class Replay:
             text = "fails if a tensor that describes the module is on the GPU"
             self._notes += (self._note(text, *line_of(error.cause)) for error in errors)
             errors = []
-        reached = sorted(self._reached) if self._judge and (errors or not problem) else []
+        reached = (
+            sorted(self._reached | self._run) if self._judge and (errors or not problem) else []
+        )
         if errors:
             problem = ""
         elif self._judge:
@@ -65,6 +69,11 @@ class Replay:
         return Answer(
             problem, errors, list(filter(None, self._notes)), reached, self._failure, imported
         )
+
+    def has_settled(self, lines: set[Line]) -> bool:
+        """Whether the call has run these lines, and no new one since this was last asked."""
+        before, self._run_before = self._run_before, len(self._run)
+        return self._judge is not None and before == len(self._run) and lines <= self._run
 
     def run(self, import_time: ImportTime) -> str:
         """Returns why the call could not be checked, or nothing."""
@@ -84,6 +93,7 @@ class Replay:
         if not (mover.moved or call.is_of_a_module):
             return NOTHING_TO_MOVE
         self._is_advisory = _only_describes_a_module(call, mover.moved)
+        self._reached, self._run = self._run, set()
         for history in mover.used:
             self._reached.update(file_and_line((c, at)) for (_, at), c in history.sites.items())
         self._judge = Judge(self._packages, mover, list(outwards(sys._getframe())), constants, code)
@@ -145,7 +155,7 @@ class Replay:
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
         if event == "line":
-            self._reached.add((frame.f_code.co_filename, frame.f_lineno))
+            self._run.add((frame.f_code.co_filename, frame.f_lineno))
         return self._trace if self._packages.has_frame(frame) else None
 
 
