@@ -19,6 +19,8 @@ from placewise._sim.core.torch_private import Operator
 from .memory import elements_in, is_large
 
 _MOST_KEPT = 1 << 14
+# The kernel keeps `channels_last` in its first result, and torch 2.14's fake one does not.
+_LAID_OUT_AS_INPUT = frozenset({"aten::native_group_norm"})
 
 
 class Layout(NamedTuple):
@@ -105,6 +107,8 @@ def _worked_out(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Re
             given = tensors_in((*args, *kwargs.values()))
             shapes = [tensor.shape for tensor in given]
             result = op(*args, **kwargs)
+            if op.name() in _LAID_OUT_AS_INPUT:
+                result = (torch.empty_like(args[0], dtype=result[0].dtype), *result[1:])
     except tuple(_LACKS) as error:
         return _LACKS[type(error)]
     finally:
