@@ -91,6 +91,18 @@ def test_a_table_of_pointers():
         fill[(1,)](table[1:], 1)
 
 
+def test_an_assertion_is_checked_only_for_debugging():
+    @triton.jit
+    def positive(source):
+        assert tl.load(source + tl.program_id(0)) > 0, "not positive"
+
+    values = torch.tensor([1, 0], device="cuda")
+    positive[(2,)](values)
+    with pytest.raises(torch.AcceleratorError, match="device-side assert") as caught:
+        positive[(2,)](values, debug=True)
+    assert "(1, 0, 0) failed: not positive" in caught.value.__notes__[0]
+
+
 def test_a_grid_that_is_too_large():
     with pytest.raises(RuntimeError, match="invalid argument"):
         double_kernel[(1, 65536)](ones(4), ones(4), 4)

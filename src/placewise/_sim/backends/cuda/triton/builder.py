@@ -12,6 +12,7 @@ from triton._C.libtriton import ir
 from triton.language.semantic import TritonSemantic
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle, _get_np_dtype
 
+from placewise._sim.backends.cuda.errors import cuda_error
 from placewise._sim.core.machine import not_simulated
 
 from . import libdevice
@@ -77,6 +78,11 @@ class Builder(InterpreterBuilder):  # type: ignore[misc]
 
     def create_inline_asm(self, *_: Any) -> Any:
         raise not_simulated("inline assembly in a Triton kernel")
+
+    def create_assert(self, condition: Any, message: str) -> None:
+        if not condition:
+            note = f"placewise: an assertion of Triton's program {self.grid_idx} failed: {message}"
+            raise cuda_error("device-side assert triggered", note)
 
     def create_assume(self, condition: Any) -> None:
         """It is a hint to the compiler, which a GPU never checks."""
