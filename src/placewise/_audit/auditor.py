@@ -233,7 +233,7 @@ def _obstacle(call: Call) -> str:
         return "it is a coroutine"
     if {Dataset, Sampler}.intersection(type(call.receiver).__mro__):
         return "datasets and samplers work on the CPU"
-    if source.says_cpu_only(call.code.co_filename, call.code.co_firstlineno):
+    if source.says_cpu_only(call.inner_code.co_filename, call.inner_code.co_firstlineno):
         return "its docstring says that it is for the CPU"
     if state.machine is not None:
         return "it runs in a simulation of the program's own"

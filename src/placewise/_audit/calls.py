@@ -46,13 +46,16 @@ class Call:
         return next(iter(self.split()[0]), None)
 
     @functools.cached_property
-    def name(self) -> str:
+    def inner_code(self) -> CodeType:
         """That of the function, or of the one that it is a decorator's wrapper of."""
-        code = self.code
-        for cell in self.function.__closure__ or () if "<locals>" in code.co_qualname else ():
+        for cell in self.function.__closure__ or () if "<locals>" in self.code.co_qualname else ():
             if cell != CellType() and type(cell.cell_contents) is FunctionType:
-                return cell.cell_contents.__qualname__
-        return code.co_qualname
+                return cell.cell_contents.__code__
+        return self.code
+
+    @property
+    def name(self) -> str:
+        return self.inner_code.co_qualname
 
     @property
     def is_constructor(self) -> bool:

@@ -11,10 +11,8 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import logging
 import re
 import types
-import unittest
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,16 +24,12 @@ from placewise._sim.core.placement import HOST, How, Placement, device_at, place
 from placewise._sim.core.refusal import remember_source
 from placewise._sim.core.torch_private import unseen
 
-from .calls import Call, fields, is_device
+from .calls import Call, is_device
 from .history import Histories, History
+from .members import LEAVES, SEQUENCES, members, tensors_of
 from .package import Packages
 
 _DEEPEST = 24
-_LEAVES = (
-    *(str, bytes, int, float, type, type(None), types.ModuleType),
-    *(logging.Logger, unittest.TestCase),
-)
-_SEQUENCES = (list, tuple, set, frozenset)
 _RECORDS = (types.SimpleNamespace, torch.distributions.Distribution)
 _SWITCH = re.compile(r"_?((use|with|enable|on)_)?(cuda|gpu)(_enabled)?", re.IGNORECASE)
 Twin = Callable[[], Any]  # It is made only if it is needed.
@@ -77,7 +71,7 @@ class Mover:
 
     def _move(self, value: Any, tag: Placement, twin: Twin, depth: int) -> Any:
         """`tag` is for the tensors in `value` of which `twin` says nothing."""
-        if issubclass(type(value), _LEAVES) or depth > _DEEPEST:
+        if issubclass(type(value), LEAVES) or depth > _DEEPEST:
             return value
         if isinstance(value, torch.Tensor) and tag is self.given:
             self._tensor(value, tag, twin)
@@ -97,7 +91,7 @@ class Mover:
         elif type(value) is tuple:
             self._fill(items := list(value), tag, twin, depth)
             moved = tuple(items)
-        elif isinstance(value, (dict, *_SEQUENCES)) and not self._packages.has_type(type(value)):
+        elif isinstance(value, (dict, *SEQUENCES)) and not self._packages.has_type(type(value)):
             self._fill(value, tag, twin, depth)
         else:
             moved = self._object(value, tag, twin, depth)
@@ -138,7 +132,9 @@ class Mover:
             self._first_step(calls[0], value)  # It may hold what it was made from.
         if is_argument and isinstance(value, torch.optim.Optimizer):
             self._fill([group["params"] for group in value.param_groups], self.given, _no_twin, 0)
-        if is_argument and history:
+        # The test may have put a layer of its own making into a model.
+        is_layer = isinstance(value, nn.Module) and history and history.steps[0].is_constructor
+        if history and (is_argument or is_layer):
             twin = functools.cache(lambda: self._twin(history))
         elif is_argument and isinstance(value, nn.Module):
             twin = functools.cache(lambda: self._twin_in_model(value))
@@ -164,7 +160,7 @@ class Mover:
         return value
 
     def _fill(self, holder: Any, tag: Placement, twin: Twin, depth: int) -> None:
-        for key, value, store in _members(holder):
+        for key, value, store in members(holder):
             inner = twin if twin is _no_twin else functools.partial(_member_of, twin, key)
             if value is False and isinstance(key, str) and _SWITCH.fullmatch(key):
                 raise Unmovable("it has a switch of its own for the GPU, such as use_cuda=False")
@@ -258,50 +254,5 @@ def _or_unmovable(reason: str) -> Iterator[None]:
         raise Unmovable(reason) from error
 
 
-def _members(holder: Any) -> Iterator[tuple[Any, Any, Callable[[Any], object] | None]]:
-    """The key of each value that `holder` has, the value, and a way to replace it."""
-    if isinstance(holder, dict):
-        for key, value in list(dict.items(holder)):
-            yield key, value, functools.partial(dict.__setitem__, holder, key)
-    elif isinstance(holder, list):
-        for key, value in enumerate(list.copy(holder)):
-            yield key, value, functools.partial(list.__setitem__, holder, key)
-    elif isinstance(holder, _SEQUENCES):
-        yield from ((key, value, None) for key, value in enumerate(holder))
-    elif isinstance(holder, types.FunctionType):
-        for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
-            if cell != types.CellType():
-                yield name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
-        for name in holder.__code__.co_names:
-            if isinstance(value := holder.__globals__.get(name), torch.Tensor):
-                yield name, value, None
-        yield "__defaults__", holder.__defaults__, None
-    kind: Any = type(holder)
-    for name, slot in _slots(kind):
-        with contextlib.suppress(AttributeError):
-            yield name, slot.__get__(holder), None
-    if attributes := fields(holder):
-        yield from _members(attributes)
-
-
-@functools.cache
-def _slots(kind: type) -> list[tuple[str, Any]]:
-    """With them, the parts of a `functools.partial` and of a bound method."""
-    members = [item for base in kind.__mro__ for item in vars(base).items()]
-    slots = [item for item in members if isinstance(item[1], types.MemberDescriptorType)]
-    return [] if kind is types.FunctionType else slots
-
-
 def _member_of(twin: Twin, key: Any) -> Any:
-    return next((value for name, value, _ in _members(twin()) if name is key or name == key), None)
-
-
-def tensors_of(result: Any, depth: int = 4) -> Iterator[torch.Tensor]:
-    """Those in a call's result. Of a module, none: it is moved later."""
-    if isinstance(result, torch.Tensor):
-        yield result
-    elif isinstance(result, PackedSequence):
-        yield result.data
-    elif depth and not isinstance(result, (*_LEAVES, nn.Module, torch.optim.Optimizer)):
-        for _, value, _ in _members(result):
-            yield from tensors_of(value, depth - 1)
+    return next((value for name, value, _ in members(twin()) if name is key or name == key), None)

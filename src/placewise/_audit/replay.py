@@ -25,7 +25,8 @@ from .blame import Judge
 from .calls import Call
 from .history import Histories
 from .import_time import ImportTime
-from .moving import Mover, Unmovable, tensors_of
+from .members import tensors_of
+from .moving import Mover, Unmovable
 from .package import Packages
 from .results import NOTHING_TO_MOVE, TOO_LONG, Answer, line_of
 

@@ -23,7 +23,8 @@ _CPU_ONLY = re.compile(
     | \bonly\b[^.]{0,40}\bcpu\b
     | \b(must|should|has\ to|have\ to|needs?|expect(s|ed)?|requires?|assum(es|ed)|takes|accepts)\b
       [^.]{0,40}\bcpu\b
-    | \bcpu\ (tensors?|inputs?)\ only
+    | \bcpu\ (tensors?|inputs?)\ only | \bfor\ cpu\ tensors
+    | \b(tensors?|inputs?|runs|works)\ on\ (the\ )?cpu\b
     | \b(not|no|n't)\b[^.]{0,20}\bsupport[^.]{0,20}\b(gpu|cuda)
     | \b(gpu|cuda)\b[^.]{0,20}\b(not\ supported|unsupported)
     | ^\s*(:param\ )?\w+\s*(\([^)]*\))?\s*:[^.\n]{0,30}\bcpu\ tensor""",

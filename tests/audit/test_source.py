@@ -1,0 +1,59 @@
+"""What the audit reads from a package's text."""
+
+import pytest
+
+from placewise._audit import source
+from placewise._sim.report.annotations import annotations
+from placewise._sim.report.entries import AUDITED, Error
+
+
+@pytest.mark.parametrize(
+    ("docstring", "expected"),
+    [
+        ("CPU-only.", True),
+        ("Only CPU tensors are supported.", True),
+        ("x must be on the CPU.", True),
+        ("Args:\n    x: a tensor on the cpu", True),
+        ("CUDA is not supported.", True),
+        ("Takes CPU or GPU tensors.", False),
+        ("Adds noise.\n\nReturns:\n    y: a CPU tensor", False),
+        ("Adds noise.", False),
+    ],
+)
+def test_a_docstring_may_say_that_a_function_is_for_the_cpu(write, docstring, expected):
+    file = write("module.py", f"def f(x):\n    {docstring!r}")
+    assert source.says_cpu_only(str(file), 1) == expected
+
+
+def test_the_comment_covers_a_whole_statement_or_function(write):
+    text = """\
+        def f():  # Placewise:ignore
+            a = 1
+        def g():
+            b = max(
+                1, 2
+            )  # placewise: ignore
+            c = 3
+    """
+    file = str(write("module.py", text))
+    assert [line for line in range(1, 8) if source.is_ignored(file, line)] == [1, 2, 4, 5, 6]
+
+
+def test_factories_are_known_by_any_imported_name(write):
+    text = """\
+        import numpy as np, torch as th
+        from torch import arange as count
+        def f(x):
+            np.zeros(1), th.zeros_like(x)
+            th.zeros(1)
+            count(3)
+    """
+    assert sorted(source.lines_that_make_tensors(str(write("module.py", text)))) == [5, 6]
+
+
+def test_an_annotation_is_one_command_whatever_the_text_holds():
+    text = "100%\r\n::warning::x"
+    error = Error("a.py", 1, "", 1, AUDITED, "E", text, "", "/w/a,b:c.py:7", [], devices=["mps"])
+    (line,) = annotations([error], "/w")
+    assert line.startswith("::error file=a%2Cb%3Ac.py,line=7,title=Fails on mps::")
+    assert "100%25" in line and line.isprintable()
