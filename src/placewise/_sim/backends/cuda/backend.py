@@ -93,7 +93,7 @@ class Cuda(Backend):
 
     def needs(self, function: str) -> Needs:
         stem = function if function.endswith("__") else function.removesuffix("_")
-        watches = _WATCHES.get(stem, [])
+        watches = _WATCHES.get(stem.removeprefix("aten::"), [])
         if function in quantized_on_cpu_only():
             watches = [*watches, Watch(function, QUANTIZED)]
         if function in _DIVIDE_IN_PLACE:
