@@ -175,14 +175,18 @@ def test_an_unknown_package_is_refused_before_the_script_runs(placewise_run, exa
 
 @pytest.mark.slow
 def test_with_no_time_left_risky_code_is_still_replayed(placewise_run, write, example):
-    example.write_text(example.read_text() + "def twice(x): return x + x\n" + LOOP)
+    text = example.read_text().replace("x - self.mean", "(x - self.mean).cpu()")  # always risky
+    example.write_text(text + "def twice(x): return x + x\n" + LOOP)
     program = """
         from placewise._audit import budget
         budget._FREE_SECONDS = budget._SHARE = 0
         import tinynet, torch
-        tinynet.twice(tinynet.add_noise(tinynet.Normalize(1)(torch.ones(1))))
+        sound = tinynet.Normalize(1)
+        sound.mean = torch.nn.Parameter(sound.mean)
+        for model in (sound, tinynet.Normalize(1)):
+            tinynet.twice(tinynet.add_noise(model(torch.ones(1))))
         tinynet.loop(torch.ones(1))
     """
     ended = placewise_run("--audit", "tinynet", write("program.py", program))
-    assert "see --audit-thorough (as twice)" in ended.stderr and "(as loop)" not in ended.stderr
-    assert ended.stderr.endswith("the audit found 3 device bugs in 3 replayed calls\n")
+    assert "see --audit-thorough" in ended.stderr and "(as loop)" not in ended.stderr
+    assert ended.stderr.endswith("the audit found 3 device bugs in 4 replayed calls\n")

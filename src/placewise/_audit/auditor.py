@@ -141,12 +141,17 @@ class Auditor:
             with unseen():
                 running.kept = self._histories.kept(call)
         if is_read and not running.reason:
+            plain: set[str] = set()
             with unseen():
-                kinds, is_movable = call.kinds(self._budget.risky_names)
+                kinds, is_movable = call.kinds(plain)
+            self._budget.risky_names |= plain
+            # The same lines may read a parameter in one object, and a plain tensor in the next.
+            holding = subject, frozenset(plain)
+            is_new = plain and holding not in self._tried
             if not (is_movable or call.is_of_a_module):
                 running.reason = NOTHING_TO_MOVE
-            elif self._is_worth_a_fork(call, subject, kinds):
-                self._tried |= {subject, (subject, kinds)}
+            elif is_new or self._is_worth_a_fork(call, subject, kinds):
+                self._tried |= {subject, holding, (subject, kinds)}
                 self._fork(running)
         running.started = process_time()
 

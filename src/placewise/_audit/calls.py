@@ -168,9 +168,10 @@ def _kinds(value: Any, depth: int, plain: set[str]) -> Iterator[Hashable]:
     else:
         is_module = issubclass(kind, nn.Module)
         yield (id(kind),) if hasattr(kind, "__slots__") else id(kind)
-        for name, item in list(dict.items(value if issubclass(kind, dict) else fields(value)))[:60]:
-            if not issubclass(kind, dict) and _is_left_behind(name, item):
-                plain.add(name)
+        items = list(dict.items(value if issubclass(kind, dict) else fields(value)))[:100]
+        if not issubclass(kind, dict):
+            plain.update(name for name, item in items if _is_left_behind(name, item))
+        for name, item in items:
             if is_device(name, item):
                 yield ("device",)
             elif not (is_module and name in _MODULES_OWN):
