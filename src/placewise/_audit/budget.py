@@ -6,7 +6,7 @@ from types import CodeType
 
 from .source import FACTORIES
 
-_FREE_SECONDS, _SHARE = 4.0, 0.3  # The share is of the program's own time.
+_FREE_SECONDS, _SHARE = 3.0, 0.25  # The share is of the program's own time.
 # Calls that choose a device, leave torch, or ask for what some GPUs lack.
 _RISKY = FACTORIES | frozenset(
     "cpu cuda mps is_cuda type numpy np array double float64 Generator sample rsample".split()

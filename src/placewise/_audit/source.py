@@ -130,13 +130,19 @@ def lines_that_make_tensors(file: str) -> Iterator[int]:
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             names |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
-    for function in (node for node in nodes if isinstance(node, _FUNCTIONS)):
-        for call in (node for statement in function.body for node in ast.walk(statement)):
-            if isinstance(call, ast.Call) and isinstance(call.func, ast.Name | ast.Attribute):
-                first, dot, rest = ast.unparse(call.func).partition(".")
-                module, _, name = f"{names.get(first, '')}{dot}{rest}".rpartition(".")
-                if module in ("torch", "torch.fft") and name in FACTORIES:
-                    yield call.lineno
+    bodies = [node.body for node in nodes if isinstance(node, _FUNCTIONS)]
+    inside = {n for body in bodies for n in range(body[0].lineno, _span(body[-1]).stop)}
+    for call in nodes:
+        if isinstance(call, ast.Call) and call.lineno in inside:
+            module, _, name = _dotted(call.func, names).rpartition(".")
+            if module in ("torch", "torch.fft") and name in FACTORIES:
+                yield call.lineno
+
+
+def _dotted(node: ast.expr, imported: dict[str, str]) -> str:
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value, imported)}.{node.attr}"
+    return imported.get(node.id, "") if isinstance(node, ast.Name) else ""
 
 
 def constants(file: str) -> Iterator[tuple[list[str], int]]:
