@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import placewise
+from placewise._sim.core.events import Watcher
+from placewise._sim.core.machine import current
 from placewise._sim.core.stand_ins import Handlers, TorchPatches
 from placewise._sim.dispatch.plans import plans
 
@@ -69,3 +71,13 @@ def test_each_function_that_is_provided_for_cpu_builds_exists_in_a_cuda_build(mo
     monkeypatch.setattr(TorchPatches, "provide", spy)
     with placewise.simulate():
         assert absent == ["_get_device_properties"]  # C++ adds it when the driver starts.
+
+
+def test_a_jagged_cpu_tensor_works_while_every_operator_is_watched(simulation):
+    class Thorough(Watcher):
+        def needs_operators(self, tensors):
+            return True
+
+    current().watch(Thorough())
+    jagged = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=torch.jagged)
+    assert [len(part) for part in jagged.unbind()] == [2, 4]

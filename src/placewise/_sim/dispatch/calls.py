@@ -53,7 +53,8 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             machine.watchers.calling(plan.name, tensors)
         source = first_gpu(placements)
         if source is None:
-            source = next((p for t, p in zip(tensors, placements, strict=True) if t.dim()), None)
+            pairs = zip(tensors, placements, strict=True)  # A wrapper is asked nothing, as below.
+            source = next((p for t, p in pairs if is_wrapper(t) or t.dim()), None)
             target, path = (source or placements[0]).for_result(), _Path.DIRECT
             if machine.watchers and machine.watchers.needs_operators(tensors):
                 path = _Path.EXACT
