@@ -13,7 +13,7 @@ demo: $(VENV)/.demo
 	@cd examples/audit && { $(abspath $(BIN))/python -m pytest -q -p no:cacheprovider --audit-devices=tinynet; test $$? = 1; }
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -m "not slow" -n auto --dist loadfile -rfEs $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" -n auto --dist loadfile -rfEs -o faulthandler_timeout=300 $(ARGS)
 
 test-slow: $(VENV)/.dev
 	$(BIN)/python -m pytest -m "slow and not sweep" -rfEs $(ARGS)

@@ -6,7 +6,6 @@ the interpreter has loaded already. That is why it cannot use `placewise._sim.im
 
 from __future__ import annotations
 
-import gc
 import sys
 
 TYPE_CHECKING = False
@@ -55,6 +54,8 @@ class _Watch:
         return None
 
     def execute(self, loader: Loader, module: ModuleType) -> None:
+        import gc
+
         # These imports make half a million objects and almost no garbage. Not searching them again
         # and again saves about as much time as the simulator takes to load.
         pause = module.__name__ == "torch" and gc.isenabled() and not gc.get_freeze_count()
