@@ -196,6 +196,8 @@ def unsupported(what: str) -> Callable[..., NoReturn]:
 def _after_fork() -> None:
     if state.machine is not None and state.machine.started:
         state.machine.forked = True
+        # No GPU works here, and a thread that is gone may hold a watcher's lock.
+        state.machine.watchers = Watchers()
         state.refresh()
 
 
