@@ -1,5 +1,6 @@
 """What simulation costs: tiny operators, a small layer, a real model and a whole run."""
 
+import compileall
 import functools
 import os
 import subprocess
@@ -55,6 +56,37 @@ def tiny_operators() -> Iterator[Row]:
         build = repeated(statement)
         best = best_of({"cpu": on_cpu(build), "gpu": simulated(build)}, seconds=0.02)
         yield row(f"Simulated {name}, 4 by 4", "plain CPU", best["gpu"] / 100, best["cpu"] / 100)
+    yield from least_modes()
+
+
+class EmptyMode(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args)
+
+
+class TaggingMode(torch.overrides.TorchFunctionMode):
+    """The least that tags on storages can cost: it reads and writes them, and checks nothing."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        for value in args:
+            tag = value.untyped_storage().tag
+        result = func(*args)
+        result.untyped_storage().tag = tag
+        return result
+
+
+def least_modes() -> Iterator[Row]:
+    add = repeated("a + a")("cpu")
+    add.__globals__["a"].untyped_storage().tag = 0
+    for work, mode in (("does nothing", EmptyMode()), ("only passes a tag on", TaggingMode())):
+        vars(mode)["__torch_function__"] = mode.__torch_function__  # as the simulator's does
+
+        def under_mode(calls: int, mode: object = mode) -> float:
+            with mode:
+                return timer(add)(calls)
+
+        best = best_of({"cpu": timer(add), "mode": under_mode}, seconds=0.02)
+        yield Row(f"Add under a function mode that {work}", "plain CPU", best["mode"] / best["cpu"])
 
 
 def training_step(model: torch.nn.Module, loss: Work, dtype: torch.dtype | None = None) -> Work:
@@ -126,6 +158,9 @@ def peak_memory() -> Iterator[Row]:
 
 
 def whole_run() -> Iterator[Row]:
+    compileall.compile_dir(
+        Path(placewise.__file__).parent, quiet=1
+    )  # As pip does, and did for torch.
     with tempfile.TemporaryDirectory() as folder:
         script = Path(folder, "scale.py")
         script.write_text(

@@ -72,8 +72,8 @@ def measured(name: str) -> dict[str, Any]:
     result: dict[str, Any] = json.loads(output.splitlines()[-1])
     uses = ", ".join(f"{use} {size / GIB:.2f}" for use, size in result["peak"].items() if size)
     print(
-        f"{name}: {result['seconds']:.1f} s after imports, {result['host'] / GIB:.2f} GiB of host "
-        f"memory, a peak of {sum(result['peak'].values()) / GIB:.2f} GiB ({uses})",
+        f"{name}: {result['seconds']:.1f} s of CPU after imports, {result['host'] / GIB:.2f} GiB "
+        f"of host memory, a peak of {sum(result['peak'].values()) / GIB:.2f} GiB ({uses})",
         file=sys.stderr,
     )
     return result
@@ -90,9 +90,9 @@ def rows() -> Iterator[Row]:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     example = runpy.run_path(str(EXAMPLE))
-    start = time.perf_counter()
+    start = time.process_time()
     peak = globals()[sys.argv[1]](example)
-    seconds = time.perf_counter() - start
+    seconds = time.process_time() - start
     host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     host *= 1 if sys.platform == "darwin" else 1024
     print(json.dumps({"seconds": seconds, "host": host, "peak": peak}))
