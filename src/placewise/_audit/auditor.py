@@ -8,6 +8,7 @@ spent, only risky code is replayed.
 import contextlib
 import functools
 import inspect
+import sys
 import unittest
 import warnings
 from collections import Counter
@@ -252,6 +253,13 @@ def _obstacle(call: Call) -> str:
         or C._get_tracing_state()
         or torch.compiler.is_compiling()
         or C._dynamo.eval_frame.get_eval_frame_callback()
+        or _is_dynamos(call)
     ):
         return "it is being traced, compiled or transformed"
     return ""
+
+
+def _is_dynamos(call: Call) -> bool:
+    """Its rewritten code calls a graph that holds for the CPU alone, and has no guards itself."""
+    utils = sys.modules.get("torch._dynamo.utils")
+    return call.code in getattr(utils, "orig_code_map", ())

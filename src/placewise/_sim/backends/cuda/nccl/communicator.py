@@ -220,9 +220,10 @@ class Operation:
 
     def _look(self) -> None:
         own, posts = self.communicator, self._post()
-        if own.names[own.rank] in hangs.stuck(posts):
+        if own.names[own.rank] in (stuck := hangs.stuck(posts)):
             time.sleep(_SECONDS_FOR_THE_OTHERS)
-            since = {rank: post for rank, post in self._post().items() if post}
+            # One that was stuck may have raised by now, and be waiting in a later call.
+            since = {n: post for n, post in self._post().items() if post and n not in stuck}
             refuse(rules.deadlock(hangs.table({**posts, **since}, {})))
         for peer in self._absent():
             self._reach(peer, self._check_absent, peer)
