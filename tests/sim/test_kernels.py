@@ -164,5 +164,5 @@ def test_attention_back_ends(backend, model, dtype, width, masked, runs):
                 result = functional.scaled_dot_product_attention(*given)
                 torch.testing.assert_close(result, expected, atol=0.01, rtol=0.01)
             else:
-                with pytest.raises(RuntimeError, match="No available kernel"):
+                with pytest.warns(UserWarning), pytest.raises(RuntimeError, match="No available"):
                     functional.scaled_dot_product_attention(*given)

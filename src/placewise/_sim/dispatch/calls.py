@@ -3,6 +3,7 @@
 import enum
 import functools
 import inspect
+import re
 from typing import Any
 
 import torch
@@ -31,6 +32,8 @@ from placewise._sim.core.torch_private import C, any_autocast, dispatch_depth, k
 from . import autocast, cpu_kernels, rng
 from .dispatch_mode import exactly, suspended
 from .plans import Plan, plans
+
+_HOST_REQUEST = re.compile(r"DefaultCPUAllocator: .* you tried to allocate (\d+) bytes")
 
 
 class _Path(enum.IntEnum):
@@ -149,6 +152,8 @@ def under_autocast() -> bool:
 def after_failure(error: Exception, target: Placement, func: Any, args: Any, kwargs: Any) -> Any:
     """The CPU may lack a kernel that the GPU has, or word an error in another way."""
     plan = plans[func]
+    if not tensors_in((*args, *kwargs.values())):
+        _require_room(error, target)
 
     def retry(*args: Any, **kwargs: Any) -> Any:
         return _call(plan, target, _Path.EXACT, func, args, kwargs)
@@ -162,6 +167,18 @@ def after_failure(error: Exception, target: Placement, func: Any, args: Any, kwa
             del error, failure  # Or the traceback would hold itself, and the program's tensors.
     settle(result, target)
     return result
+
+
+def _require_room(error: Exception, target: Placement) -> None:
+    """Even where memory is not followed, a new tensor that is larger than the GPU cannot be made.
+
+    Only a factory's request is known to be the GPU's too: the CPU's kernels have temporaries.
+    """
+    request, capacity = _HOST_REQUEST.search(str(error)), current().options.memory
+    if request and int(request[1]) > capacity:
+        raise plans.backend.allocator(capacity).out_of_memory(
+            int(request[1]), target.index
+        ) from None
 
 
 def _is_quiet(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

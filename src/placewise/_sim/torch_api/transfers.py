@@ -8,7 +8,7 @@ import torch
 from placewise._sim.core.call import Refusal, by_name, operands_of
 from placewise._sim.core.events import Copy
 from placewise._sim.core.frames import direct_site, user_site
-from placewise._sim.core.machine import as_device, current, state
+from placewise._sim.core.machine import Machine, as_device, current, state
 from placewise._sim.core.placement import (
     HOST,
     PLAIN_TYPES,
@@ -165,8 +165,20 @@ def _pin_memory(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tor
     return pinned
 
 
+def registered_memory(machine: Machine) -> dict[int, int]:
+    """A part of the machine: the size of each range that was pinned in place, by its address."""
+    return {}
+
+
 def is_pinned(tensor: torch.Tensor) -> bool:
-    return bool(getattr(home_of(tensor), "_placewise_pinned", False))
+    home = home_of(tensor)
+    if getattr(home, "_placewise_pinned", False):
+        return True
+    ranges = current().part(registered_memory)
+    if not (ranges and isinstance(home, torch.UntypedStorage)):
+        return False
+    address = C.StorageBase.data_ptr(home)
+    return any(0 <= address - start < size for start, size in list(ranges.items()))
 
 
 handles("is_pinned")(lambda func, args, kwargs: is_pinned(args[0]))

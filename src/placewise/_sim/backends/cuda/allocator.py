@@ -11,6 +11,7 @@ import torch
 from placewise._sim.report import wording
 
 _MIB = 1 << 20
+_EXABYTE = 1 << 60
 # From c10/core/AllocatorConfig.h.
 _MIN_BLOCK = 512
 _SMALL_SIZE = _MIB
@@ -114,7 +115,7 @@ class Allocator:
         self.capacity = capacity
         self.fraction = 1.0
         self.total = Stats()
-        self.retries = self.failures = 0
+        self.retries = self.failures = self.syncs = 0
         self._stats = {True: Stats(self.total), False: Stats(self.total)}
         self._pools: dict[tuple[bool, int], Pool] = {}
         self._segments: dict[int, Block] = {}  # the first block of each, by its address
@@ -196,6 +197,10 @@ class Allocator:
 
     def out_of_memory(self, request: int, index: int) -> Exception:
         """`DeviceCachingAllocator::malloc` in c10/cuda/CUDACachingAllocator.cpp."""
+        if request >= _EXABYTE:
+            return torch.OutOfMemoryError(
+                "CUDA out of memory. Tried to allocate more than 1EB memory."
+            )
         size, allocated, reserved = wording.size, self.allocated, self.reserved
         limit = f"{size(self.allowed)} allowed; " if self.fraction < 1 else ""
         return torch.OutOfMemoryError(
@@ -211,6 +216,7 @@ class Allocator:
 
     def empty_cache(self) -> None:
         """Give back the segments that hold nothing."""
+        self.syncs += 1
         for block in list(self._segments.values()):
             if not block.requested and block.after is None:
                 self._unlist(block)
@@ -223,7 +229,7 @@ class Allocator:
             stat.peak = stat.current
 
     def reset_totals(self) -> None:
-        self.retries = self.failures = 0
+        self.retries = self.failures = self.syncs = 0
         for stat in self._every_stat():
             stat.base, stat.allocated = stat.current, 0
 
@@ -246,7 +252,7 @@ class Allocator:
             "num_alloc_retries": self.retries,
             "num_ooms": self.failures,
             "num_oom_rejections": 0,
-            "num_sync_all_streams": 0,
+            "num_sync_all_streams": self.syncs,
             "num_device_alloc": segments["allocated"],
             "num_device_free": segments["freed"],
             "max_split_size": -1,

@@ -5,7 +5,9 @@ The body follows ATen/native/transformers/attention.cpp.
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from placewise._sim.core.call import Refusal, by_name, operands_of
+from placewise._sim.core.frames import user_stacklevel
 from placewise._sim.core.machine import current
 from placewise._sim.core.placement import HOST, is_wrapper, placement_of, settle
 from placewise._sim.core.refusal import refuse
@@ -33,6 +36,17 @@ _BACKENDS: dict[str, tuple[str, Callable[[Attention], str]]] = {
     "CUDNN_ATTENTION": ("cudnn", rules.against_cudnn),
     "MATH": ("math", lambda call: ""),
 }
+# What torch's warnings call the fused back ends, in their order.
+_TITLES = {
+    "EFFICIENT_ATTENTION": "Memory efficient",
+    "FLASH_ATTENTION": "Flash attention",
+    "CUDNN_ATTENTION": "cuDNN attention",
+}
+_NO_KERNEL = "No available kernel. Aborting execution."
+_ALL_OFF = (
+    "No viable backend for scaled_dot_product_attention was found. This is likely due to turning "
+    "off both the math kernel and the fused kernels."
+)
 _NUMBERED = {int(getattr(C._SDPBackend, name)): name for name in _BACKENDS}
 _DEFAULT_ORDER = ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "MATH"]
 _PARAMETERS = Attention._fields[:6]
@@ -60,10 +74,18 @@ def _described(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attention | Non
     return Attention(**given)
 
 
+def _is_enabled(backend: str) -> bool:
+    return bool(getattr(C, f"_get_{_BACKENDS[backend][0]}_sdp_enabled")())
+
+
 def _objection(backend: str, call: Attention) -> str:
-    name, against = _BACKENDS[backend]
-    enabled = getattr(C, f"_get_{name}_sdp_enabled")()
-    return against(call) if enabled else "it has been runtime disabled"
+    return _BACKENDS[backend][1](call) if _is_enabled(backend) else "it has been runtime disabled"
+
+
+def _warn(text: str) -> None:
+    """While C++ raises an error, a filter cannot turn its warnings into another."""
+    with suppress(UserWarning):
+        warnings.warn(text, stacklevel=user_stacklevel())
 
 
 def _priorities() -> list[int]:
@@ -83,7 +105,11 @@ def _chosen(call: Attention) -> str:
     reasons = "; ".join(f"{name}: {_objection(name, call)}" for name in list(_BACKENDS)[:3])
     fix = f"allow SDPBackend.MATH too, or meet a back end's needs ({reasons})"
     operands = [o for name in _PARAMETERS[:4] for o in operands_of(name, getattr(call, name))]
-    refuse(Refusal("No available kernel. Aborting execution.", operands, fix=fix, misplaced=False))
+    if any_enabled := any(map(_is_enabled, _BACKENDS)):
+        for backend, title in _TITLES.items():
+            _warn(f"{title} kernel not used because:")
+            _warn(f"{_objection(backend, call)}.")
+    refuse(Refusal(_NO_KERNEL if any_enabled else _ALL_OFF, operands, fix=fix, misplaced=False))
     raise AssertionError("only a misplaced tensor lets a refused call go on")
 
 
@@ -91,7 +117,10 @@ def _can_use(backend: str, params: Any, debug: bool = False) -> bool:
     given = params.query, params.key, params.value, params.attn_mask, params.dropout
     with unseen():
         call = _described((*given, params.is_causal), {"enable_gqa": params.enable_gqa})
-        return call is not None and not _objection(backend, call)
+        objection = _objection(backend, call) if call else "All tensors need to be on cuda device"
+    if objection and debug:
+        warnings.warn(f"{objection}.", stacklevel=user_stacklevel())
+    return not objection
 
 
 @handles("_fused_sdp_choice")

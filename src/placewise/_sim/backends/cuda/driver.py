@@ -5,6 +5,7 @@ The public functions stay torch's own, so names imported before the simulation w
 
 import itertools
 import threading
+import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -19,9 +20,18 @@ from placewise._sim.core.torch_private import C
 from placewise._sim.dispatch.rng import GpuGenerator, default_generators
 from placewise._sim.options import Options
 from placewise._sim.torch_api.accelerator import select, selected, synchronize
+from placewise._sim.torch_api.transfers import registered_memory
+
+from . import errors
 
 _SHARED_MEMORY = {(7, 0): 96, (7, 5): 64, (8, 0): 164, (9, 0): 228}  # KiB per multiprocessor
 _RESIDENT_THREADS = {(7, 5): 1024, (8, 6): 1536, (8, 9): 1536}
+
+
+class _Uuid(str):
+    @property
+    def bytes(self) -> list[int]:
+        return list(uuid.UUID(self).bytes)
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,6 +82,7 @@ def install(patches: TorchPatches) -> None:
     patches.set(cuda, "_cudart", _Runtime())
     patches.set(cuda.nvtx, "_nvtx", _Markers())
     patches.set(cuda, "_CudaDeviceProperties", DeviceProperties)
+    patches.set(torch.AcceleratorError, "error_code", property(errors.code_of))
     patches.wrap(cuda, "_lazy_init", _lazy_init)
     in_python: dict[str, Callable[..., Any]] = {
         "_is_in_bad_fork": lambda: current().forked,
@@ -144,7 +155,7 @@ def _properties(index: int) -> DeviceProperties:
         *model.capability,
         total_memory=machine.options.memory,
         multi_processor_count=model.multiprocessors,
-        uuid=_uuid_of(physical),
+        uuid=_Uuid(_uuid_of(physical)),
         pci_bus_id=physical + 1,
         max_threads_per_multi_processor=_RESIDENT_THREADS.get(model.capability, 2048),
         shared_memory_per_multiprocessor=shared,
@@ -162,12 +173,20 @@ class _Runtime:
         return C._accelerator_getMemoryInfo(index)
 
     def cudaGetErrorString(self, code: int) -> str:
-        return "unknown error" if code else "no error"
+        return errors.TEXTS.get(code, errors.TEXTS[errors.UNKNOWN])
+
+    def cudaHostRegister(self, address: int, size: int, flags: int) -> int:
+        current().part(registered_memory)[address] = size
+        return 0
+
+    def cudaHostUnregister(self, address: int) -> int:
+        current().part(registered_memory).pop(address, None)
+        return 0
 
     def _succeed(self, *_: Any) -> int:
         return 0
 
-    cudaProfilerStart = cudaProfilerStop = cudaHostRegister = cudaHostUnregister = _succeed
+    cudaProfilerStart = cudaProfilerStop = _succeed
 
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("cuda"):

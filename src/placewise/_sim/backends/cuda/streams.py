@@ -17,6 +17,7 @@ from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C
 from placewise._sim.torch_api.class_proxy import class_stand_in
 
+from .errors import cuda_error
 from .graphs import graph
 from .races.capturing import Streams, captures
 from .races.order import Mark, Queue
@@ -32,6 +33,11 @@ _numbers = itertools.count()
 class _Entered(threading.local):
     def __init__(self, machine: Machine) -> None:
         self.entered: list[tuple[int, Stream]] = []
+
+
+def _priorities(machine: Machine) -> dict[Queue, int]:
+    """A part of the machine: the priority with which each stream was last made."""
+    return {}
 
 
 def _races() -> Races:
@@ -67,7 +73,11 @@ class Stream(_AnyStream):  # type: ignore[misc]
             device_index=current().checked(index),
             device_type=_CUDA,
         )
-        stream.priority = priority
+        priorities = current().part(_priorities)
+        if is_new:
+            lowest, highest = cls.priority_range()
+            priorities[_queue_of(stream)] = max(highest, min(priority, lowest))
+        stream.priority = priorities.get(_queue_of(stream), 0)
         if is_new and (site := direct_site()):
             _races().stream_made(stream, site)
         return stream
@@ -77,6 +87,9 @@ class Stream(_AnyStream):  # type: ignore[misc]
         return int(self.stream_id)
 
     native_handle = cuda_stream
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.cuda_stream  # the protocol's version, and the handle
 
     @staticmethod
     def priority_range() -> tuple[int, int]:
@@ -200,6 +213,13 @@ class Event(_AnyEvent):  # type: ignore[misc]
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if HOST in (self._index, end_event._index):
             raise ValueError("Both events must be recorded before calculating elapsed time.")
+        if self._index != end_event._index:
+            raise cuda_error(
+                "invalid resource handle",
+                f"placewise: raised by a simulated GPU.\n  The events were recorded on "
+                f"{self.device} and {end_event.device}.\n  Likely fix: time each GPU with two "
+                "events of its own.",
+            )
         end_event.query()  # CUDA gives a time only once both are done.
         return (end_event._time - self._time) * 1000
 

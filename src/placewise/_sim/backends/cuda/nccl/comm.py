@@ -100,14 +100,23 @@ def _scatter(
 def _scatter_out(tensor: Tensor, out: Sequence[Tensor], dim: int, streams: Any) -> list[Tensor]:
     _require(bool(out), "Expected at least one output tensor to scatter to")
     _require_gpus(out, "output")
-    chunks = tensor.split([target.size(dim) for target in out], dim)
-    for position, (target, chunk) in enumerate(zip(out, chunks, strict=True)):
+    for position, target in enumerate(out):
+        expected = list(tensor.shape)
+        if target.dim() == len(expected):
+            expected[dim] = target.size(dim)
         message = (
             f"Output tensor at index {position} has incorrect shape: {list(target.shape)}. "
             f"Expected same shape except for scatter dim {dim} as the source tensor: "
             f"{list(tensor.shape)}"
         )
-        _require(target.shape == chunk.shape, message, [tensor, target])
+        _require(list(target.shape) == expected, message, [tensor, target])
+    sizes = [target.size(dim) for target in out]
+    message = (
+        f"Total size for output tensors along scatter dim {dim} does not match the source tensor "
+        f"size at dim {dim}. Expected {tensor.size(dim)}, but got total size {sum(sizes)}"
+    )
+    _require(sum(sizes) == tensor.size(dim), message, [tensor, *out])
+    chunks = tensor.split(sizes, dim)
     return [target.copy_(chunk, True) for target, chunk in zip(out, chunks, strict=True)]
 
 

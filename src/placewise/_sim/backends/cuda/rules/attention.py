@@ -116,7 +116,8 @@ def against_efficient(call: Attention) -> str:
     return first(
         (
             not (dtype in (torch.float16, torch.float32) or (ampere and dtype == torch.bfloat16)),
-            f"Memory efficient attention does not support {dtype}",
+            "Expected query, key and value to all be of dtype: "
+            + ("{Half, Float, BFloat16}" if ampere else "{Half, Float}"),
         ),
         (
             sizes[0] != sizes[1] or any(size % alignment for size in sizes),
