@@ -167,6 +167,9 @@ def test_cudnns_own_operators():
     x, weight = gpu(2, 3, 4, 4).requires_grad_(), gpu(3, 3, 2, 2).requires_grad_()
     got = torch.cudnn_convolution(x, weight, [1, 1], [2, 2], [1, 1], 1, False, False, False)
     assert_same_both_ways(got, F.conv2d(x, weight, stride=2, padding=1), [x, weight])
+    with torch.autocast("cuda"):
+        got = torch.cudnn_convolution(x, weight, [1, 1], [2, 2], [1, 1], 1, False, False, False)
+    assert got.dtype == torch.float16
     grid = gpu(2, 2, 2, 2).requires_grad_()
     expected = F.grid_sample(x, grid, align_corners=True)
     assert_same_both_ways(torch.cudnn_grid_sampler(x, grid), expected, [x, grid])

@@ -10,6 +10,7 @@ LOWER_PRECISION = """
     _thnn_fused_lstm_cell _thnn_fused_gru_cell lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell
     _scaled_dot_product_flash_attention scaled_dot_product_attention
 """.split()
+LOWER_PRECISION += ["cudnn_convolution", "cudnn_convolution_transpose"]  # autocast_mode.cpp
 
 FLOAT32 = """
     acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan
