@@ -92,10 +92,12 @@ def _move_plain(
         return None if alone is None else alone[0]
     else:
         return None
+    moved = None
     for key, value in entries:
         if type(value) is Tensor:
             cast = dtype if dtype is not None and value.dtype in CASTABLE else None
-            if cast is None and value.device == device:
+            # After one that has moved the rest usually do, and `to` returns any that need not.
+            if cast is None and moved is None and value.device == device:
                 continue
             moved = done.get(identity := id(value))
             if moved is None:
