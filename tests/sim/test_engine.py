@@ -81,3 +81,15 @@ def test_a_jagged_cpu_tensor_works_while_every_operator_is_watched(simulation):
     current().watch(Thorough())
     jagged = torch.nested.nested_tensor([torch.ones(2, 3), torch.ones(4, 3)], layout=torch.jagged)
     assert [len(part) for part in jagged.unbind()] == [2, 4]
+
+
+def test_a_wrapper_of_meta_tensors_is_never_taken_to_be_on_a_gpu(monkeypatch):
+    """torch keeps one for all jagged tensors, and may have made it before any simulation."""
+    from torch.nested._internal import nested_tensor
+
+    monkeypatch.setattr(nested_tensor, "_dummy_instance", None)
+    nested_tensor._nt_view_dummy()
+    for device in ("mps:0", "cuda:0"):
+        with placewise.simulate(device=device[:-2]):
+            rows = [torch.ones(length, 2, device=device) for length in (2, 3)]
+            assert str(torch.nested.nested_tensor(rows, layout=torch.jagged).device) == device

@@ -222,8 +222,8 @@ def place(tensor: torch.Tensor, placement: Placement) -> None:
     """Tag a tensor that shares no memory with one on another device."""
     parts = parts_of(tensor)
     if parts:  # A wrapper holds no memory of its own, so watchers are not told of it.
-        home_of(tensor)._placewise = placement
         place(parts[0], placement)
+        home_of(tensor)._placewise = tag_of(parts[0])  # Meta data stays off the GPU.
         settle(parts[1:], placement)  # The rest may be shared, or belong on the CPU.
     else:
         place_storage(home_of(tensor), placement)
