@@ -207,6 +207,15 @@ def check_ranks_that_wait_for_each_other_fail_with_a_table():
     dist.barrier(device_ids=[RANK])
 
 
+def check_a_rank_that_is_slow_to_recover_causes_no_second_deadlock():
+    first, second = dist.new_group(timeout=TIMEOUT), dist.new_group(timeout=TIMEOUT)
+    with pytest.raises(dist.DistBackendError, match="The ranks wait for each other"):
+        dist.all_reduce(on_gpu([1]), group=(first, second)[RANK])
+    time.sleep(SLOW * RANK)
+    dist.all_reduce(summed := on_gpu([1]))
+    expect(summed, [2])
+
+
 torch.cuda.set_device(GPU)
 dist.init_process_group("nccl", timeout=TIMEOUT)
 run(globals())

@@ -224,6 +224,7 @@ class Operation:
             time.sleep(_SECONDS_FOR_THE_OTHERS)
             # One that was stuck may have raised by now, and be waiting in a later call.
             since = {n: post for n, post in self._post().items() if post and n not in stuck}
+            hangs.mark_reported(posts[rank] for rank in stuck)
             refuse(rules.deadlock(hangs.table({**posts, **since}, {})))
         for peer in self._absent():
             self._reach(peer, self._check_absent, peer)

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -77,9 +77,28 @@ def post_and_read(own: Waiting) -> dict[int, Waiting | None]:
     return {}
 
 
+_deadlocks: "weakref.WeakKeyDictionary[Any, set[tuple[str, int]]]" = weakref.WeakKeyDictionary()
+
+
+def _reported() -> set[tuple[str, int]]:
+    """The calls that were lacking in this job's deadlocks. A new job counts its calls afresh."""
+    world = distributed_c10d.GroupMember.WORLD
+    return set() if world is None else _deadlocks.setdefault(world, set())
+
+
+def _lacking(post: Waiting) -> set[tuple[str, int]]:
+    return {(channel, number) for _, channel, number in post.lacks}
+
+
+def mark_reported(posts: Iterable[Waiting | None]) -> None:
+    """These ranks raise too, a moment later. Until then their posts must not count again."""
+    _reported().update(*map(_lacking, filter(None, posts)))
+
+
 def stuck(posts: Mapping[int, Waiting | None]) -> set[int]:
     """The ranks that wait, directly or not, for ranks that wait for each other."""
-    left = {rank: post for rank, post in posts.items() if post}
+    known = _reported()
+    left = {rank: post for rank, post in posts.items() if post and not _lacking(post) <= known}
     while True:
         still = {
             rank: post
