@@ -82,3 +82,11 @@ def test_real_values_and_other_files_are_written_as_usual(old, sizing):
     assert torch.load(old.with_name("ids.pt")).tolist() == [0, 1, 2]
     os.remove(old.with_name("ids.pt"))
     assert torch.load(old)["weight"].tolist() == [1, 1, 1]
+
+
+def test_saving_a_tensor_with_values_counts_one_copy(tmp_path):
+    with placewise.simulate(values=False) as simulation:
+        torch.save(torch.ones(4, device="cuda"), tmp_path / "small.pt")
+        assert torch.load(tmp_path / "small.pt", map_location="cpu").tolist() == [1, 1, 1, 1]
+    report = simulation.report()
+    assert [entry.count for entry in (*report.waits, *report.transfers)] == [1, 1]

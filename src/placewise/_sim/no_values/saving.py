@@ -22,6 +22,7 @@ from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import unseen
 from placewise._sim.errors import NotSimulatedError
 from placewise._sim.import_hooks import when_imported
+from placewise._sim.torch_api.storages import as_host_memory
 
 from . import old_checkpoints
 from .memory import mark_of
@@ -79,8 +80,8 @@ def _refuse_unknown(storage: Any) -> None:
 
 
 def _save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-    try:
-        with open(os.devnull, "wb") as nowhere:
+    try:  # A trial, whose copies from a GPU must not count.
+        with open(os.devnull, "wb") as nowhere, as_host_memory():
             original(obj, nowhere, *args, **kwargs)
     except _HasNoValues:
         if isinstance(f, io.BytesIO) and kwargs.get("_use_new_zipfile_serialization") is False:

@@ -43,11 +43,12 @@ def index_of(storage: Any) -> int:
 @contextmanager
 def as_host_memory() -> Iterator[None]:
     """Let this thread see storages as the CPU memory that they are."""
+    before = _tags.ignored
     try:
         _tags.ignored = True
         yield
     finally:
-        _tags.ignored = False
+        _tags.ignored = before
 
 
 def _device(storage: Any) -> Any:
