@@ -13,6 +13,7 @@ import functools
 import inspect
 import re
 import types
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -30,6 +31,7 @@ from .members import LEAVES, SEQUENCES, members, tensors_of
 from .package import Packages
 
 _DEEPEST = 24
+_PLAIN_CONTAINERS = (dict, OrderedDict, *SEQUENCES)
 _RECORDS = (types.SimpleNamespace, torch.distributions.Distribution)
 _SWITCH = re.compile(r"_?((use|with|enable|on)_)?(cuda|gpu)(_enabled)?", re.IGNORECASE)
 Twin = Callable[[], Any]  # It is made only if it is needed.
@@ -72,6 +74,8 @@ class Mover:
     def _move(self, value: Any, tag: Placement, twin: Twin, depth: int) -> Any:
         """`tag` is for the tensors in `value` of which `twin` says nothing."""
         if issubclass(type(value), LEAVES) or depth > _DEEPEST:
+            return value
+        if type(value) in _PLAIN_CONTAINERS and not value:  # Each module has a dozen, for hooks.
             return value
         if isinstance(value, torch.Tensor) and tag is self.given:
             self._tensor(value, tag, twin)

@@ -1,6 +1,7 @@
 """Which code belongs to the audited packages. Tests that live inside them do not."""
 
 import difflib
+import functools
 import os
 import pkgutil
 import re
@@ -18,8 +19,9 @@ class Packages:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names
         self.files: dict[str, bool] = {}  # for each file seen so far, whether it is theirs
+        self.has_module = functools.cache(self._has_module)
 
-    def has_module(self, module: object) -> bool:
+    def _has_module(self, module: object) -> bool:
         for name in self.names if isinstance(module, str) else ():
             if module == name or str(module).startswith(f"{name}."):
                 return not any(map(_TEST.fullmatch, str(module)[len(name) :].split(".")))

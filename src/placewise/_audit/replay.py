@@ -155,9 +155,14 @@ class Replay:
         return None if source.is_ignored(file, line) else note
 
     def _trace(self, frame: FrameType, event: str, _: Any) -> Any:
+        """This sees every call. Asking for `f_code` would run the audit hook of `isolation`."""
+        is_own = self._packages.has_module(frame.f_globals.get("__name__"))
+        return self._trace_lines if is_own and self._packages.has_frame(frame) else None
+
+    def _trace_lines(self, frame: FrameType, event: str, _: Any) -> Any:
         if event == "line":
             self._run.add((frame.f_code.co_filename, frame.f_lineno))
-        return self._trace if self._packages.has_frame(frame) else None
+        return self._trace_lines
 
 
 def _tagged(import_time: ImportTime) -> Iterator[tuple[Placement, tuple[Line, str]]]:
