@@ -139,12 +139,12 @@ def _memory(gpus: list[Memory], device: str) -> Iterator[str]:
 
 def _uses(memory: Memory) -> Iterator[str]:
     if memory.by_use and memory.peak_allocated:
-        yield "<table><tr><th>At the peak</th><th>Share</th><th colspan=2>Use</th></tr>"
+        yield "<table><tr><th>At the peak</th><th>Share</th><th>Use</th></tr>"
         for use, amount in memory.by_use.items():
             share = amount / memory.peak_allocated
             yield (
                 f'<tr><td class=bar style="--share:{share:.1%}">{size(amount)}</td>'
-                f"<td>{share:.0%}</td><td colspan=2>{_text(use)}</td></tr>"
+                f"<td>{share:.0%}</td><td>{_text(use)}</td></tr>"
             )
         yield "</table>"
 
