@@ -34,7 +34,7 @@ def test_a_child_without_torch_loads_only_the_hook(python, environment):
     plain = python("-c", program).stdout.split()
     environment.update(children.variables(Options.checked(gpus=2)))
     added = set(python("-c", program).stdout.split()) - set(plain)
-    assert added <= {"sitecustomize", "_placewise_hook", "__future__"}
+    assert added <= {"sitecustomize", "_placewise_hook", "__future__", "gc"}
 
 
 def test_a_child_that_lacks_torch_gets_the_usual_error(python, inherited):

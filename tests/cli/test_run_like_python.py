@@ -121,6 +121,39 @@ def test_the_users_sitecustomize_still_runs(same_as_python, write):
     assert same_as_python("-c", program, PYTHONPATH=str(folder)).stdout.startswith("customized\n")
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs a shell")
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["A=1", "python", "-uI", "show.py"],
+        ["A=1 python3 -X utf8 -Em show"],
+        ["job.sh"],
+        ["bash", "job.sh"],
+        ["true && A=1 ./installed"],
+    ],
+    ids=" ".join,
+)
+def test_a_whole_command_line_is_simulated(placewise_run, write, words):
+    show = "import os, sys; print(os.environ['A'], '_placewise_hook' in sys.modules); exit(3)"
+    write("show.py", show)
+    write("job.sh", f"A=1 {sys.executable} show.py")
+    write("installed", f"#!{sys.executable}\n{show}").chmod(0o700)
+    ended = placewise_run(*words)
+    assert (ended.returncode, ended.stdout, ended.stderr) == (3, "1 True\n", FIRST + LAST)
+
+
+def test_a_command_that_cannot_start_is_named(placewise_run, write):
+    write("tool", "#!/absent").chmod(0o700)
+    ended = placewise_run("./tool")
+    assert ended.returncode == 2 and "cannot start ./tool" in ended.stderr
+
+
+def test_the_command_loads_little_before_it_turns_into_the_program(python):
+    ended = python("-c", "import placewise._cli.run, sys; print(*sys.modules)")
+    heavy = {"importlib.metadata", "placewise._report", "placewise._audit", "placewise._dry_run"}
+    assert "placewise._cli.run" in ended.stdout and not heavy & set(ended.stdout.split())
+
+
 def test_where_exec_is_missing_the_program_runs_as_a_child(capfd):
     command = [sys.executable, "-c", "import os; print(os.environ['PLACEWISE_SIMULATION']); 1 / 0"]
     before = dict(os.environ)
@@ -136,7 +169,8 @@ def test_where_exec_is_missing_the_program_runs_as_a_child(capfd):
     [
         ([], "name a script"),
         (["-m"], "expected one argument"),
-        (["absent.py"], "can't open file 'absent.py'"),
+        (["absent.py"], "no file or command 'absent.py'"),
+        (["srun", "python", "x.py"], "would start a real job"),
         (["--gpus", "0", "x.py"], "gpus must be from 1"),
         (["--gpus", "two", "x.py"], "--gpus takes a whole number"),
         (["--model", "Z9", "x.py"], "choose from T4"),

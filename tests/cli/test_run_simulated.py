@@ -131,5 +131,5 @@ if __name__ == "__main__":
 @pytest.mark.slow
 def test_the_ranks_of_torchrun_are_counted(placewise_run, write):
     rank = write("rank.py", f"{WORK}\nJob(10 ** int(os.environ['RANK']))()")
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"
+    torchrun = "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1"
     assert operations(placewise_run("--gpus", 2, *torchrun, "--master-port=29617", rank)) == 11

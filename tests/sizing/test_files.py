@@ -51,7 +51,7 @@ def test_a_command_sees_its_writes_and_changes_nothing(folder, dry_run):
         prepare(folder / name)
     before = contents(folder)
     with dry_run:
-        assert dry_run.call([sys.executable, writers.__file__]) == 0
+        assert dry_run.start([sys.executable, writers.__file__]).wait() == 0
     assert contents(folder) == before
     written = Path(f"{dry_run.scratch}{folder}")
     assert (written / "overwrite/model").read_text() == writers.NEW
@@ -62,7 +62,10 @@ def test_a_command_sees_its_writes_and_changes_nothing(folder, dry_run):
 def test_what_is_let_through_is_written_in_place_and_leaves_no_scratch_folder(folder, dry_run):
     scratch = dry_run.scratch
     with dry_run:
-        assert dry_run.call([sys.executable, "-c", "open('kept/x', 'w').close(); exit(3)"]) == 3
+        assert (
+            dry_run.start([sys.executable, "-c", "open('kept/x', 'w').close(); exit(3)"]).wait()
+            == 3
+        )
     assert (folder / "kept/x").exists()
     assert (dry_run.scratch, os.path.exists(scratch)) == ("", False)
 
@@ -76,7 +79,9 @@ def test_a_cache_that_holds_the_working_folder_is_not_let_through(unchanged, fol
 @pytest.mark.parametrize("dry_run", ["overlay"], indirect=True)
 def test_the_overlay_covers_native_programs(unchanged, dry_run):
     with dry_run:
-        assert dry_run.call(["sh", "-c", "rm -rf run && echo x > model && test ! -e run"]) == 0
+        assert (
+            dry_run.start(["sh", "-c", "rm -rf run && echo x > model && test ! -e run"]).wait() == 0
+        )
 
 
 @pytest.mark.parametrize("name", WRITERS)

@@ -20,7 +20,7 @@ from placewise._options import Options
 from placewise._report import Report
 from placewise._report.rows import Memory
 from placewise._sim.lifetime import Lifetime
-from placewise._size import Course, job, parts
+from placewise._size import Course, job, start
 from placewise._size.answer import Trial, largest, sizing_of
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -36,7 +36,7 @@ def size(tmp_path, monkeypatch, environ):
         simulation = Lifetime(options)
         simulation.start()
         try:
-            parts.install(simulation.patches, options)
+            start.install(simulation.patches, options)
             with contextlib.suppress(SystemExit):
                 function()
         finally:
@@ -413,11 +413,20 @@ def test_a_crash_is_no_fit_though_the_script_round_it_ends_well():
     assert sizing_of(trial).verdict == "cannot tell: the job failed with KeyError"
 
 
-def test_an_isolated_python_is_guarded_too(command, write):
+@pytest.mark.parametrize("flags", ["-Iu", "-X utf8 -Wignore -E"])
+def test_an_isolated_python_is_guarded_too(command, write, flags):
     older = write("older.txt", "a month of training")
     write("job.py", "open('older.txt', 'w').close()")
-    command(sys.executable, "-Iu", "job.py", status=2, PLACEWISE_OVERLAY="0")
+    command(sys.executable, *flags.split(), "job.py", status=2, PLACEWISE_OVERLAY="0")
     assert older.read_text() == "a month of training"
+
+
+def test_a_python_that_lacks_placewise_does_not_run_the_real_job(command, write, tmp_path):
+    older = write("older.txt", "a month of training")
+    write("other/placewise.py", "raise ImportError"), write("other/torch.py", "")
+    write("job.py", "import torch; open('older.txt', 'w').close()")
+    _, last = command(f"PYTHONPATH={tmp_path / 'other'}", "job.py", status=2, PLACEWISE_OVERLAY="0")
+    assert "cannot tell" in last and older.read_text() == "a month of training"
 
 
 def test_a_job_that_keeps_more_after_each_step_gets_no_verdict(size):

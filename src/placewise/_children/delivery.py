@@ -9,10 +9,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from placewise._errors import not_simulated_behind
 from placewise._patching import Patches, when_imported
 from placewise._report import Report, counts_of, merged, since
 
-from . import inbox
+from . import environment, inbox
 from .exits import at_any_exit, at_termination
 
 
@@ -74,6 +75,13 @@ def report_since(start: Report, simulations: Sequence[Source], full: bool) -> Re
     return merged([since(counts(), start), *(each for each in found if each.processes or not full)])
 
 
+def with_fatal_gaps(report: Report) -> Report:
+    """Mark those that ended this process. Its error may quote that of a child."""
+    fatal = not_simulated_behind(getattr(sys, "last_value", None))
+    gaps = [replace(gap, fatal=True) if gap.headline in fatal else gap for gap in report.gaps]
+    return replace(report, gaps=gaps)
+
+
 def report_to(address: str) -> None:
     """Send what this process does from now on to the inbox at `address`."""
     global _to_parent
@@ -95,7 +103,7 @@ def report_from_forks() -> None:
         reporting[:] = [each for each in _running[-1:] if each.has_findings or each.of_run]
         for simulation in _running:
             simulation.forked()
-        if address := os.environ.get(inbox.ADDRESS):
+        if address := os.environ.get(environment.INBOX):
             report_to(address)
             if reporting and reporting[0].has_findings:
                 at_termination(deliver)
@@ -138,5 +146,5 @@ class _Sender:
             if now != self._delivered or thorough:
                 report = report_since(self._start, reporting, full=True)
                 if now != self._delivered or report.processes:
-                    inbox.post(self._address, self._name, report)
+                    inbox.post(self._address, self._name, with_fatal_gaps(report))
                 self._delivered = now

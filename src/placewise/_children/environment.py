@@ -2,21 +2,22 @@
 
 import functools
 import os
+import re
+import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from placewise import _startup
 from placewise._options import TABLE, Options
 from placewise._patching import Patches
 
-from . import inbox
-
 OPTIONS = "PLACEWISE_SIMULATION"
 PROGRAM = "PLACEWISE_PROGRAM"  # the id of the process that `placewise run` became, and its options
-_STARTUP = os.path.join(
-    os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "_run", "startup"
-)
+INBOX = "PLACEWISE_INBOX"  # the folder to which children send their reports
+_STARTUP = os.path.dirname(os.path.abspath(_startup.__file__))
 _ARGUMENTS_BEFORE_ENV = 10  # Of `subprocess.Popen`.
 
 
@@ -51,7 +52,7 @@ def variables(options: Options) -> dict[str, str]:
 
 def unsimulated_environment() -> dict[str, str]:
     """This process's environment, for a child that must see the machine as it is."""
-    ours = (OPTIONS, PROGRAM, inbox.ADDRESS)
+    ours = (OPTIONS, PROGRAM, INBOX)
     return {name: value for name, value in os.environ.items() if name not in ours}
 
 
@@ -60,3 +61,24 @@ def python_path(env: Mapping[str, Any]) -> str:
     path = os.fsdecode(env.get("PYTHONPATH", ""))
     entries = path.split(os.pathsep) if path else []
     return os.pathsep.join([_STARTUP, *(entry for entry in entries if entry != _STARTUP)])
+
+
+def is_interpreter(program: str) -> bool:
+    name = os.path.basename(program)
+    return program == sys.executable or bool(re.fullmatch(r"python[\d.]*t?(\.exe)?", name))
+
+
+def is_python(program: str) -> bool:
+    """Python itself, or a script for it. pip starts one with a long path through `sh`."""
+    if is_interpreter(program):
+        return True
+    script = rb"#!(/bin/sh\n'''exec'.*|.*)\bpython[\d.]*\b"
+    return bool(re.match(script, start_of(shutil.which(program) or program)))
+
+
+def start_of(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read(512)
+    except OSError:
+        return b""

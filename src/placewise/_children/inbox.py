@@ -16,7 +16,9 @@ from placewise._patching import Patches
 from placewise._report import Report
 from placewise._report.output import write_atomically
 
-ADDRESS = "PLACEWISE_INBOX"
+from .environment import INBOX
+
+ADDRESS = INBOX
 
 
 def new_sender() -> str:
@@ -36,10 +38,10 @@ class Inbox:
 
     def __init__(self, patches: Patches) -> None:
         self.address = os.path.abspath(tempfile.mkdtemp(prefix="placewise-"))
-        self.outer_address = os.environ.get(ADDRESS)
+        self.outer_address = os.environ.get(INBOX)
         self._pid = os.getpid()
         self._reports: dict[str, Report] = {}
-        patches.item(os.environ, ADDRESS, self.address)
+        patches.item(os.environ, INBOX, self.address)
 
     def reports(self) -> list[Report]:
         """The last of each sender so far. A forked copy of this object leaves them alone."""

@@ -6,20 +6,26 @@ import platform
 import re
 import sys
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    import torch
+import torch
+
+from placewise._devices.accelerator import backend, present, why_absent
+from placewise._devices.precision import PRECISION_NAMES, choose_precision
+from placewise._devices.resolve import (
+    DEVICE_VARIABLE,
+    DeviceUnavailableError,
+    choose,
+    locate,
+    memory,
+)
+from placewise._distributed.launchers import detect
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    summary = 'show the devices, what "auto" picks and why'
-    commands.add_parser("info", help=summary, description=summary).set_defaults(run=_run)
+    commands.add_parser("info", description=__doc__).set_defaults(run=_run)
 
 
 def _run(options: argparse.Namespace) -> int:
-    from placewise._devices.resolve import DeviceUnavailableError
-
     status = 0
     for section in (_versions, _devices, _choice, _stage_choices, _launch):
         try:
@@ -32,26 +38,16 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _versions() -> Iterator[str]:
-    import torch
-
     yield f"torch {torch.__version__}, Python {platform.python_version()}"
 
 
 def _devices() -> Iterator[str]:
-    from placewise._devices.accelerator import present
-
     yield "devices:"
     for device in present():
         yield f"  {device!s:8} {', '.join(_facts(device))}"
 
 
-def _facts(device: "torch.device") -> Iterator[str]:
-    import torch
-
-    from placewise._devices.accelerator import backend
-    from placewise._devices.precision import PRECISION_NAMES, choose_precision
-    from placewise._devices.resolve import memory
-
+def _facts(device: torch.device) -> Iterator[str]:
     if device.type == "cpu":
         yield platform.machine()
     elif device.type == "mps":
@@ -67,9 +63,6 @@ def _facts(device: "torch.device") -> Iterator[str]:
 
 
 def _choice() -> Iterator[str]:
-    from placewise._devices.accelerator import why_absent
-    from placewise._devices.resolve import DEVICE_VARIABLE, choose, locate
-
     request, variable = choose(DEVICE_VARIABLE)
     if variable is not None:
         reason = f"{variable}={os.environ[variable]} says so."
@@ -81,16 +74,12 @@ def _choice() -> Iterator[str]:
 
 
 def _stage_choices() -> Iterator[str]:
-    from placewise._devices.resolve import choose, locate
-
     for name in sorted(os.environ):
         if (match := re.fullmatch(r"PLACEWISE_(.+)_DEVICE", name)) and choose(name)[1]:
             yield f'stage "{match[1].lower()}" picks {locate(*choose(name))}, because of {name}.'
 
 
 def _launch() -> Iterator[str]:
-    from placewise._distributed.launchers import detect
-
     launch = detect(os.environ)
     if launch.launcher is not None:
         local = "" if launch.local_rank is None else f", local rank {launch.local_rank}"

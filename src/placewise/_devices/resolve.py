@@ -31,9 +31,6 @@ class Memory(NamedTuple):
 Memory.__module__ = "placewise"
 
 
-Memory.__module__ = "placewise"
-
-
 class _Scope(NamedTuple):
     device: torch.device
     outer_indices: Mapping[str, int]  # By type, what was current before any stage changed it.

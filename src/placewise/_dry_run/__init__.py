@@ -8,7 +8,6 @@ import contextlib
 import getpass
 import json
 import os
-import signal
 import subprocess
 import sys
 import sysconfig
@@ -37,7 +36,6 @@ class DryRun:
     def __init__(self, kept: Iterable[str] = ()) -> None:
         self._scratch = Scratch.new([*kept, *_caches()])
         self.scratch = self._scratch.folder
-        self.interruption = 0  # the signal that this process got while a command ran
         self._path_file = Path(sysconfig.get_path("purelib"), "placewise-dry-run.pth").resolve()
         self._made = _make_folders(self._scratch.kept)
         self.by_kernel = os.environ.get(_USE_OVERLAY) != "0" and overlay.works(self._scratch)
@@ -56,8 +54,8 @@ class DryRun:
             with contextlib.suppress(OSError):  # It is in use now.
                 os.rmdir(folder)
 
-    def call(self, command: Sequence[str], output: int | None = None) -> int:
-        """Give the command's status, as `subprocess` does. `output` is a file descriptor."""
+    def start(self, command: Sequence[str], output: int | None = None) -> subprocess.Popen[bytes]:
+        """`output` is a file descriptor."""
 
         def prepare() -> None:
             if self.by_kernel:
@@ -69,12 +67,7 @@ class DryRun:
                         self._path_file.write_text(f"import sys; sys.path.insert(0, {first!a})\n")
             overlay.end_with_parent()
 
-        def forward(number: int, _: object) -> None:
-            self.interruption = number
-            if number != signal.SIGINT or not any(map(os.isatty, range(3))):
-                child.send_signal(number)  # A terminal sends Ctrl-C to the command itself.
-
-        child = subprocess.Popen(
+        return subprocess.Popen(
             command,
             env={**os.environ, **_variables(self._scratch, self.by_kernel)},
             stdout=output,
@@ -82,12 +75,6 @@ class DryRun:
             close_fds=False,
             preexec_fn=prepare if sys.platform == "linux" else None,
         )
-        before = {it: signal.signal(it, forward) for it in (signal.SIGINT, signal.SIGTERM)}
-        try:
-            return child.wait()
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
 
 
 def join() -> None:

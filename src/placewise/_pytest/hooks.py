@@ -16,7 +16,8 @@ from placewise._report.output import publish
 from placewise._report.rows import COLLECTED, LIMIT, Tests
 from placewise._report.terminal import choice_lines, error_lines
 from placewise._report.verdict import Verdict, first_line
-from placewise._run.run import Run
+from placewise._run import start_run
+from placewise._run.run import SimulationRun
 
 _USED_GPU = "placewise_used_gpu"  # xdist carries a report's attributes to the controller.
 _SELECTIONS = ("keyword", "markexpr", "deselect", "ignore", "ignore_glob", "lf", "stepwise")
@@ -26,7 +27,7 @@ class RunHooks:
     """`is_own` is false under a simulation that was asked for, and is summed up, elsewhere."""
 
     def __init__(self, config: pytest.Config, options: Options, is_own: bool) -> None:
-        self._run = Run(options)
+        self._run = start_run(options)
         self._is_own = is_own
         self._ran: set[str] = set()
         self._on_gpu: set[str] = set()
@@ -88,6 +89,8 @@ def _chooses_tests(config: pytest.Config) -> bool:
 
 class SimulatedRun(RunHooks):
     """With `keep_going` a test also answers for its fixtures, and the first one for the imports."""
+
+    _run: SimulationRun
 
     def __init__(self, config: pytest.Config, options: Options, is_own: bool) -> None:
         if not options.values:  # pytest's own files are written as ever.

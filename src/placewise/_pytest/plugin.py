@@ -7,6 +7,7 @@ import pytest
 
 from placewise._options import SIMULATION, TABLE, Options, flags, words
 from placewise._options.flags import ENCLOSING_RUN, FLAG, INI, Setting
+from placewise._run import with_checked_files
 
 _NAME = "placewise-run"
 _FORMS = {
@@ -54,9 +55,6 @@ def _start(config: pytest.Config, arguments: argparse.Namespace) -> None:
         if not settings.keys() & {"audit", "gpus", "devices"}:
             _refuse_idle_flags(settings)
             return
-
-        from placewise._run.run import with_checked_files
-
         options = with_checked_files(flags.options_from(settings, "--audit-devices"))
     except ValueError as error:
         raise pytest.UsageError(str(error)) from None

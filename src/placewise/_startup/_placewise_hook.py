@@ -1,11 +1,12 @@
-"""Waiting for the program to import torch, and explaining imports that fail.
+"""Waiting for the program to import a module, and explaining imports that fail.
 
 Every child Python loads this file by itself, with or without placewise, so it imports only what
-the interpreter has loaded already. That is why it cannot use `placewise._patching`.
+is built into the interpreter.
 """
 
 from __future__ import annotations
 
+import gc
 import sys
 
 TYPE_CHECKING = False
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_NEED_TORCH_FIRST = ("flash_attn",)
 _PLAIN = "Size or run the job with the plain PyTorch layers that it replaces."
 # Packages whose compiled CUDA code cannot run on a simulated GPU, and what to do instead.
 _CANNOT_RUN = {
@@ -50,78 +50,71 @@ def explain_failed_imports() -> None:
         sys.excepthook = excepthook
 
 
+def when_imported(name: str, callback: Callable[[], None]) -> Callable[[], None]:
+    """Call back right after the import of `name`, or now if it is imported. Returns a canceller."""
+    watch = _Watch(name, callback)
+    module = sys.modules.get(name)
+    is_running = getattr(getattr(module, "__spec__", None), "_initializing", False)
+    if module is None or is_running:
+        sys.meta_path.insert(0, watch)
+        if is_running:  # As when `import safetensors.torch` imports torch, which starts a run.
+            watch.follow(sys.modules[name].__spec__)
+    else:
+        callback()
+    return watch.cancel
+
+
 def _found_by(finders: Sequence[Any], name: str, *where: Any) -> ModuleSpec | None:
     specs = (it.find_spec(name, *where) for it in finders if hasattr(it, "find_spec"))
     return next(filter(None, specs), None)
 
 
-def after_torch(callback: Callable[[], None]) -> None:
-    """Call back once, as soon as both torch and the simulator can be used."""
-    watch = _Watch(callback)
-    sys.meta_path.insert(0, watch)
-    watch.call_back_if_ready()
-
-
 class _Watch:
-    """A finder that sees the end of each import of torch or of a module of placewise.
+    """A finder that lets the others find the module, and sees the end of its import."""
 
-    When it is placewise that imports torch, the simulator is half imported at that moment, and
-    the callback has to wait for it.
-    """
-
-    def __init__(self, callback: Callable[[], None]) -> None:
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._name = name
         self._callback = callback
-        self._unfinished = 0
 
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        if self not in sys.meta_path:
-            return None
-        if name in _NEED_TORCH_FIRST and not self._unfinished:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if (self._name, name) == ("torch", "flash_attn") and "torch" not in sys.modules:
             __import__("torch")  # The simulation starts, and may have a stand-in for the package.
-            return None if self in sys.meta_path else _found_by(sys.meta_path, name, path, target)
-        place = sys.meta_path.index(self)
-        if name != "torch" and not name.startswith("placewise."):
-            # Keep ahead of later finders: pytest's claims the modules of every plugin's package.
-            sys.meta_path[: place + 1] = [self, *sys.meta_path[:place]]
+            return _found_by(sys.meta_path, name, path, target)
+        if name != self._name or self not in sys.meta_path:
             return None
-        spec = _found_by(sys.meta_path[place + 1 :], name, path, target)
+        spec = _found_by(sys.meta_path[sys.meta_path.index(self) + 1 :], name, path, target)
         if spec is not None and spec.loader is not None:
-            spec.loader = _WatchedLoader(spec.loader, self)  # type: ignore[assignment]
+            spec.loader = _LoaderThen(spec.loader, self._fire)  # type: ignore[assignment]
         return spec
 
-    def execute(self, loader: Loader, module: ModuleType) -> None:
-        import gc
+    def follow(self, spec: Any) -> None:
+        """Call back when an import that has begun is over. `importlib` then clears a flag."""
+        name, fire = self._name, self._fire
 
-        # These imports make half a million objects and almost no garbage. Not searching them again
-        # and again saves about as much time as the simulator takes to load.
-        pause = module.__name__ == "torch" and gc.isenabled() and not gc.get_freeze_count()
-        try:
-            if pause:
-                gc.disable()
-            self._unfinished += 1
-            try:
-                loader.exec_module(module)
-            finally:
-                self._unfinished -= 1
-            self.call_back_if_ready()
-        finally:
-            if pause:
-                gc.freeze()
-                gc.unfreeze()  # They are now in the oldest generation.
-                gc.enable()
+        class Finishing(type(spec)):  # type: ignore[misc]
+            def __setattr__(self, key: str, value: object) -> None:
+                super().__setattr__(key, value)
+                if key == "_initializing" and not value and name in sys.modules:
+                    fire()
 
-    def call_back_if_ready(self) -> None:
-        if not self._unfinished and sys.modules.get("torch") and self in sys.meta_path:
-            sys.meta_path.remove(self)
+        spec.__class__ = Finishing
+
+    def _fire(self) -> None:
+        if self in sys.meta_path:
+            self.cancel()
             self._callback()
 
+    def cancel(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
-class _WatchedLoader:
-    def __init__(self, loader: Loader, watch: _Watch) -> None:
+
+class _LoaderThen:
+    """Stands in for a loader until the module runs, so that the module never sees it."""
+
+    def __init__(self, loader: Loader, then: Callable[[], None]) -> None:
         self._loader = loader
-        self._watch = watch
+        self._then = then
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -130,4 +123,16 @@ class _WatchedLoader:
         module.__loader__ = self._loader
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
-        self._watch.execute(self._loader, module)
+        # torch's import makes half a million objects and almost no garbage. Not searching them
+        # again and again saves about as much time as the simulator takes to load.
+        pause = module.__name__ == "torch" and gc.isenabled() and not gc.get_freeze_count()
+        try:
+            if pause:
+                gc.disable()
+            self._loader.exec_module(module)
+            self._then()
+        finally:
+            if pause:
+                gc.freeze()
+                gc.unfreeze()  # They are now in the oldest generation.
+                gc.enable()

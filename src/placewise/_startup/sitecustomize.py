@@ -14,12 +14,13 @@ def _inherit() -> None:
     pid, _, program = os.environ.get("PLACEWISE_PROGRAM", "").partition(" ")
     if "PLACEWISE_DRY_RUN" in os.environ:
         _guard_files()
+    hook = __import__("_placewise_hook")
     if options or pid == str(os.getpid()):
-        __import__("_placewise_hook").explain_failed_imports()
+        hook.explain_failed_imports()
     if pid == str(os.getpid()):
         _begin(program, inbox)
     elif options:
-        __import__("_placewise_hook").after_torch(lambda: _join(options, inbox))
+        hook.when_imported("torch", lambda: _join(options, inbox))
 
 
 def _guard_files() -> None:
@@ -46,7 +47,7 @@ def _begin(options: str, inbox: "str | None") -> None:
 
 def _join(options: str, inbox: "str | None") -> None:
     try:
-        from placewise._run.autostart import join
+        from placewise._run.run import join
 
         join(options, inbox)
     except Exception as error:
@@ -56,6 +57,8 @@ def _join(options: str, inbox: "str | None") -> None:
         print(f"placewise: {text}", file=sys.stderr)
         if inbox and os.path.isdir(inbox):
             _post_gap(inbox, "limit" if is_absent else "fault", text)
+        if "PLACEWISE_DRY_RUN" in os.environ:
+            os._exit(2)  # It would run the real job, and write that job's files.
         if not is_absent:
             raise
 

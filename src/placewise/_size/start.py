@@ -1,4 +1,7 @@
-"""Each launcher starts rank 0 alone, which plays one of all the ranks that it asked for."""
+"""Putting `placewise size` into a job's process, as its simulation starts.
+
+Each launcher starts rank 0 alone, which plays one of all the ranks that it asked for.
+"""
 
 import os
 import subprocess
@@ -16,6 +19,8 @@ from placewise._sim.core.machine import current
 from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.no_values import ranks
 
+from . import Settings, loaders
+from .forwards import Forwards
 from .job import Job
 
 _FABRICS = ("lightning.fabric", "lightning_fabric")
@@ -46,9 +51,12 @@ def _leave_unless_first(rank: int) -> None:
         os._exit(0)
 
 
-def install(patches: TorchPatches, job: Job, asked: Options) -> None:
+def install(patches: TorchPatches, asked: Options) -> None:
     """`asked` are the command line's options, which are what child processes must get."""
-    machine = current()
+    machine, job = current(), Job(Settings.inherited())
+    job.install(patches)
+    Forwards(job).install(patches)
+    loaders.install(patches, job)
     patches.item(os.environ, environment.OPTIONS, asked.encode())
 
     def size_of(rank: int, size: int) -> int:
@@ -87,7 +95,7 @@ def _torchrun(_: Any, config: Any, entrypoint: Any, args: Any, *__: Any, **___: 
     os.environ.update(TORCHELASTIC_RUN_ID=config.run_id or "none", TORCHELASTIC_RESTART_COUNT="0")
     if callable(entrypoint):
         return {0: entrypoint(*args)}
-    if not (_dry_run.is_by_kernel() or os.path.basename(entrypoint).startswith("python")):
+    if not (_dry_run.is_by_kernel() or environment.is_python(entrypoint)):
         sys.exit(
             f"placewise: nothing here keeps {entrypoint} from your files; give its Python line"
         )
