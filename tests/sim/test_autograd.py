@@ -1,5 +1,7 @@
 """Gradients arrive on their tensor's device, wherever Python meets them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -188,6 +190,117 @@ def test_what_may_be_unpacked_to_the_cpu():
         loss = loss.square()
     loss.backward()
     assert x.grad.tolist() == [0, 4]
+
+
+def moved_in_between(layer, shape, start, *stops):
+    given = leaf(start, *shape)
+    loss = layer.to(start)(given).square().sum()
+    for device in stops:
+        layer.to(device)
+    loss.backward()
+    return given.grad
+
+
+@pytest.mark.parametrize("trained", [True, False])
+@pytest.mark.parametrize("start, stop", [(GPU0, CPU), (CPU, GPU0), (GPU0, GPU1)])
+@pytest.mark.parametrize("make", [lambda: nn.LayerNorm(2), lambda: nn.Conv1d(2, 2, 1)])
+def test_a_module_must_be_in_backward_where_it_was_in_forward(make, start, stop, trained):
+    layer = make().requires_grad_(trained)
+    with pytest.raises(RuntimeError, match=f"(?s){start} and {stop}!.*only after backward"):
+        moved_in_between(layer, (2, 2), start, stop)
+    assert moved_in_between(layer, (2, 2), start, stop, start).device == start
+    assert moved_in_between(layer, (2, 2), stop).device == stop
+
+
+def test_a_linear_layer_keeps_its_old_weight_and_gets_gradients_on_the_old_device():
+    layer = nn.Linear(2, 2)
+    assert moved_in_between(layer, (2, 2), GPU0, CPU).device == GPU0
+    assert (layer.weight.device, layer.weight.grad.device) == (CPU, GPU0)
+    with pytest.raises(RuntimeError, match=r"(?s)cuda:0 and cpu!.*was on cuda:0 in forward"):
+        moved_in_between(layer, (2, 2), GPU0, CPU)
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_hook_may_bring_an_offloaded_module_back(trained):
+    layer = nn.LayerNorm(2).requires_grad_(trained)
+    layer.register_forward_pre_hook(lambda *_: layer.cuda() and None)
+    layer.register_forward_hook(lambda *_: layer.cpu() and None)
+    layer.register_full_backward_pre_hook(lambda *_: layer.cuda() and None)
+    given = leaf(GPU0, 2)
+    for loss in [layer(given).sum() for _ in range(3)]:
+        loss.backward()
+        layer.cpu()
+    assert given.grad.device == GPU0
+
+
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_graph_from_before_a_move_does_not_count_against_a_later_one(trained):
+    layer = nn.LayerNorm(2).requires_grad_(trained)
+    earlier = layer(leaf(CPU, 2))
+    assert moved_in_between(layer, (2, 2), GPU0).device == GPU0
+    assert earlier.is_cpu
+
+
+def test_a_forward_in_another_thread_is_not_taken_for_an_older_one():
+    layer = nn.LayerNorm(2)
+    earlier = layer(leaf(CPU, 2))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(layer.cuda(), leaf(GPU0, 2)).result().sum().backward()
+    assert layer.weight.grad.device == GPU0 != earlier.device
+
+
+def test_a_gradient_must_follow_its_leaf():
+    weight = leaf(CPU, 2)
+    weight.sum().backward()
+    weight.data = weight.data.cuda()
+    with pytest.raises(RuntimeError, match=r"(?s)cuda:0 and cpu!.*move .grad along"):
+        weight.sum().backward()
+    weight.grad.data = weight.grad.cuda()
+    weight.sum().backward()
+    weight.grad.data = weight.grad.cpu()
+    with pytest.raises(RuntimeError, match="cuda:0 and cpu!"):
+        weight.sum().backward()
+
+
+def test_formulas_that_need_no_moved_tensor_raise_no_alarm():
+    weight, scalar, index = leaf(GPU0, 2), leaf(GPU0), torch.tensor([1], device=GPU0)
+    loss = (weight.gather(0, index) * scalar + weight.exp()).sum()
+    weight.data, scalar.data = weight.cpu(), scalar.cpu()
+    loss.backward()
+    assert weight.grad.tolist() == pytest.approx([torch.e, torch.e + 2])
+
+
+def to_cpu(gradients, *_):
+    return tuple(gradient.cpu() for gradient in gradients)
+
+
+@pytest.mark.parametrize("way", ["register_hook", "register_prehook"])
+def test_a_hook_of_a_node_may_not_change_the_device(way):
+    result = leaf(GPU0, 2).sin()
+    getattr(result.grad_fn, way)(to_cpu)
+    with pytest.raises(RuntimeError, match="hook 'to_cpu' has changed the type of value"):
+        result.sum().backward()
+    for weight in (leaf(CPU, 2), leaf(GPU0, 2)):  # Here the node is on the CPU.
+        result = weight.cpu().sin()
+        getattr(result.grad_fn, way)(to_cpu)
+        result.cuda().sum().backward()
+        assert weight.grad.device == weight.device
+
+
+@pytest.mark.parametrize("way", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_a_hook_of_a_module_may_not_change_the_device(way):
+    layer = nn.Tanh()
+    getattr(layer, way)(lambda _, gradients, *__: to_cpu(gradients))
+    layer(leaf(CPU, 2)).cuda().sum().backward()
+    with pytest.raises(RuntimeError, match=r"was torch.cuda.FloatTensor got torch.FloatTensor"):
+        layer(leaf(GPU0, 2)).sum().backward()
+
+
+def test_a_hook_may_not_hand_a_formula_a_gradient_on_another_gpu():
+    result = leaf(GPU0, 2).sin()
+    result.register_hook(lambda gradient: gradient.to(GPU1))
+    with pytest.raises(RuntimeError, match="cuda:0 and cuda:1!"):
+        result.sum().backward()
 
 
 def test_gradients_between_edges_are_on_the_gpu():

@@ -30,6 +30,7 @@ from .torch_api import (
     interop,
     legacy_types,
     mistakes,
+    saved_tensors,
     tensors,
     transfers,
 )
@@ -40,7 +41,7 @@ NEWEST_TESTED_TORCH = (2, 14)
 _SHARED = (
     *(function_mode, python_functions, autocast, mode_stack),
     *(accelerator, tensors, factories, transfers, legacy_types, interop),
-    *(autograd, mistakes, custom_operators, compilers),
+    *(autograd, saved_tensors, mistakes, custom_operators, compilers),
 )
 
 _lock = threading.RLock()

@@ -1,18 +1,14 @@
 """Backward. It runs in C++, so gradients get their devices where they come back to Python."""
 
-import functools
-import sys
 import weakref
 from collections.abc import Callable
-from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction, Function
 from torch.autograd.graph import GradientEdge
 
 from placewise._sim.core.call import Operand, Refusal, by_name, operand_of, operands_of
-from placewise._sim.core.frame_tricks import running_target
 from placewise._sim.core.machine import OLDER_THAN_ITS_TAG, current, state
 from placewise._sim.core.placement import (
     HOST,
@@ -35,7 +31,10 @@ from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch import cpu_kernels, mode_stack
 from placewise._sim.dispatch.dispatch_mode import exactly, suspended
 
-_TAKE_CPU_INDICES = ("IndexBackward0", "IndexPutBackward0", "IndexPutImplBackward0")
+from .saved_tensors import after_moves, arrival_at, nodes_below, refuse_mixed
+
+# The built-in nodes whose gradients may come in on one device and go out on another.
+_COPIES = ("ToCopyBackward0", "torch::autograd::CopyBackwards", "torch::autograd::CopySlices")
 
 handles = Handlers()
 
@@ -123,7 +122,11 @@ def _run_backward(original: Any, *args: Any, **kwargs: Any) -> Any:
     watched = watchers or cpu_kernels.backward_needs_exact_path(given["tensors"])
     watchers.backward_began()
     try:
-        with mode_stack.seen(), exactly(source, judging=False) if watched else guessing(source):
+        with (
+            after_moves(given["tensors"], _delivered),
+            mode_stack.seen(),
+            exactly(source, judging=False) if watched else guessing(source),
+        ):
             gradients = original(*args, **kwargs)
     finally:
         state.syncs += source is not None  # Some of its kernels wait, and they are not seen.
@@ -171,28 +174,77 @@ def _register_hook(original: Any, tensor: torch.Tensor, hook: Callable[..., Any]
 
     def call(hook: Any, gradient: Any) -> Any:
         placement = fixed
-        leaf = getattr(C._current_autograd_node(), "variable", None)
+        node = C._current_autograd_node()
         with unseen():
-            if leaf is not None and leaf._cdata == identity:
-                placement = placement_of(leaf)
+            if hasattr(node, "variable") and node.variable._cdata == identity:
+                placement = arrival_at(node)
         gradient = _delivered(gradient, placement)
         result = hook(gradient)
-        if placement is not None and isinstance(result, torch.Tensor):
-            _check_hook(hook, gradient, result)
+        if placement is not None:
+            _check_hook(hook, gradient, result, placement)
         return result
 
     return original(tensor, wrapping(hook, call))
 
 
-def _check_hook(hook: Any, gradient: torch.Tensor, result: torch.Tensor) -> None:
-    """`check_variable_result` in torch/csrc/autograd/custom_function.cpp."""
+def _on_node(original: Any, hooks: Any, hook: Callable[..., Any]) -> Any:
+    """C++ asks `Function` to enter each hook of a node, and so each backward hook of a module."""
+
+    def call(hook: Any, gradients: tuple[Any, ...], *received: Any) -> Any:
+        results = hook(gradients, *received)
+        node = C._current_autograd_node()
+        returned = results if isinstance(results, tuple) else ()
+        for gradient, result in zip(gradients, returned, strict=False):
+            if isinstance(result, torch.Tensor) and result is not gradient:
+                # What a custom function returns has been given its device.
+                is_placed = received and hasattr(node, "_placewise")
+                placement = _placements([gradient])[0] if is_placed else _gpu_of(node, result)
+                _check_hook(hook, gradient, result, placement)
+        return results
+
+    is_own = str(getattr(hook, "__module__", "")).startswith("placewise._sim")
+    return original(hooks, hook if is_own else wrapping(hook, call))
+
+
+def _gpu_of(node: Any, result: torch.Tensor) -> Placement | None:
+    """If a hook's `result` is suspect, the node's GPU, where its leaves leave no doubt of it."""
     with unseen():
-        before, after = operand_of("gradient", gradient), operand_of("result", result)
-    if before and after and before.on_gpu != after.on_gpu:
+        tag, guess = tag_of(result), surroundings.guess
+        if tag is None or guess is None or tag.index == guess.index or not result.dim():
+            return None
+        below = nodes_below([node])
+        if any(map(_may_move, below)):
+            return None
+        leaves = [placement_of(it.variable) for it in below if hasattr(it, "variable")]
+    return first_gpu(leaves) if {leaf.index for leaf in leaves} == {guess.index} else None
+
+
+def _may_move(node: Any) -> bool:
+    return isinstance(node, BackwardCFunction) or node.name() in _COPIES
+
+
+def _check_hook(hook: Any, gradient: Any, result: Any, placement: Placement | None) -> None:
+    """`check_variable_result` in torch/csrc/autograd/custom_function.cpp.
+
+    It lets a gradient on another GPU pass, and the next built-in formula does not.
+    """
+    with unseen():
+        after = operand_of("result", result) if isinstance(result, torch.Tensor) else None
+    if gradient is None or placement is None or placement.guessed or after is None:
+        return
+    before, node = Operand("gradient", gradient, placement), C._current_autograd_node()
+    name = getattr(hook, "__name__", "<unknown>")
+    if before.on_gpu != after.on_gpu:
         was, got = (legacy_type_name(o.tensor, o.on_gpu) for o in (before, after))
-        name = getattr(hook, "__name__", "<unknown>")
         message = f"hook '{name}' has changed the type of value (was {was} got {got})"
-        refuse(Refusal(message, [before, after]))
+        fix = f"have the hook return a tensor on its gradient's {before.device}"
+        refuse(Refusal(message, [after], fix=fix))
+    elif before.index != after.index and result.dim() and not _takes_any_device(node):
+        refuse_mixed(placement, after, f"have hook '{name}' return a tensor on {before.device}")
+
+
+def _takes_any_device(node: Any) -> bool:
+    return node is None or _may_move(node) or hasattr(node, "variable")
 
 
 def _apply(original: Any, cls: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -230,72 +282,6 @@ def _apply_backward(original: Any, node: Any, *gradients: Any) -> Any:
     # The engine would have moved a scalar, and would take a subclass from any device.
     moved = tuple(map(_delivered, returned, inputs)) + returned[len(inputs) :]
     return moved if isinstance(results, tuple) else moved[0]
-
-
-class _Packed(NamedTuple):
-    """What a pack hook made of a GPU tensor, and where that tensor was."""
-
-    value: Any
-    placement: Placement
-
-
-def _with_saved_tensor_hooks(original: Any, *args: Any) -> None:
-    *owner, pack, unpack = args
-    packer, seen_unpack = wrapping(pack, _pack), wrapping(unpack, _unpack)
-    if isinstance(pack, FunctionType):  # Checkpointing knows its own hooks by their attributes.
-        packer.__dict__ = pack.__dict__
-
-    @functools.wraps(unpack, updated=())
-    def unpacker(packed: Any) -> Any:
-        if not isinstance(packed, _Packed):
-            return seen_unpack(packed)
-        tensor = seen_unpack(packed.value)
-        if sys._getframe(1).f_code is _run_backward.__code__:  # Python code may move it itself.
-            _check_unpacked(tensor, packed.placement)
-        return tensor
-
-    original(*owner, packer, unpacker)
-
-
-def _pack(hook: Any, tensor: torch.Tensor) -> Any:
-    """C++ calls this in mid-call, with the mode popped and the call's results not yet tagged."""
-    with guessing(running_target() or surroundings.guess), mode_stack.seen():
-        with unseen():
-            placement = placement_of(tensor)
-            # The integers that C++ makes for itself may be on the CPU with a GPU too.
-            is_sure = not placement.guessed or tensor.is_floating_point()
-        packed = hook(tensor)
-    return _Packed(packed, placement) if is_sure and placement.index != HOST else packed
-
-
-def _unpack(hook: Any, packed: Any) -> Any:
-    with mode_stack.seen():
-        return hook(packed)
-
-
-def _check_unpacked(tensor: Any, saved: Placement) -> None:
-    """A built-in formula uses it with gradients that are where it was saved.
-
-    Arithmetic takes a CPU scalar, and indexing takes CPU indices.
-    """
-    node = C._current_autograd_node()
-    if node is None or type(tensor) not in PLAIN_TYPES:
-        return
-    with unseen():
-        given = operand_of("unpacked", tensor)
-        if given is None or given.index == saved.index or given.is_cpu_scalar:
-            return
-        if node.name() in _TAKE_CPU_INDICES and not (given.on_gpu or tensor.is_floating_point()):
-            return
-    message = (
-        "Expected all tensors to be on the same device, but found at least two devices, "
-        f"{saved.device} and {given.device}!"
-    )
-    fix = (
-        f"{node.name()} saved this tensor on {saved.device}. Have the pack hook keep "
-        "tensor.device, and the unpack hook move the tensor back there"
-    )
-    refuse(Refusal(message, [given], fix=fix))
 
 
 def _group(original: Any, lists: list[list[Any]], with_indices: bool) -> dict[Any, Any]:
@@ -336,8 +322,9 @@ def install(patches: TorchPatches) -> None:
     variable: Any = torch.autograd.Variable
     patches.set(variable, "_execution_engine", _Engine(variable._execution_engine))
     patches.wrap(torch.Tensor, "register_hook", _register_hook)
-    patches.wrap(C._autograd, "_push_saved_tensors_default_hooks", _with_saved_tensor_hooks)
-    patches.wrap(C._autograd.SavedTensor, "register_hooks", _with_saved_tensor_hooks)
+    patches.set(
+        Function, "_register_hook", staticmethod(wrapping(Function._register_hook, _on_node))
+    )
     for name in ("_wrap_functional_tensor", "_unwrap_functional_tensor"):
         patches.wrap(torch._functorch.eager_transforms, name, _carrying)
     apply = next(vars(base)["apply"] for base in Function.__mro__ if "apply" in vars(base))

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.autograd.graph import get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -21,6 +20,8 @@ from placewise._sim.core.machine import Machine, current, state
 from placewise._sim.core.placement import home_of
 from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C, undispatched, unseen
+
+from .saved_tensors import accumulator_of
 
 _HOOKED = "placewise.ddp"
 # A limit of at least this share of the loss scale is taken to allow for the scale.
@@ -149,12 +150,6 @@ def _scale_of_gradients(scaler: Any, optimizer: Any) -> float:
 # Gradients that `DistributedDataParallel` does not average.
 
 
-def _accumulator_of(parameter: torch.Tensor) -> Any:
-    """The reducer keeps it alive, with its notes and hooks, until the parameter drops it."""
-    with unseen(), torch.inference_mode(False):
-        return get_gradient_edge(parameter).node
-
-
 def _follow(ddp: Any, parameters: list[torch.Tensor]) -> None:
     wrapper = _evidence().wrappers[ddp] = _Wrapper([p for p in parameters if not p.is_inference()])
     owner = weakref.ref(ddp)
@@ -164,7 +159,7 @@ def _follow(ddp: Any, parameters: list[torch.Tensor]) -> None:
             wrapper.bypassed[key] = _user_line()
 
     for parameter in wrapper.parameters:
-        accumulator = _accumulator_of(parameter)
+        accumulator = accumulator_of(parameter)
         accumulator.metadata[_HOOKED] = True
         accumulator.register_hook(functools.partial(accumulated, id(parameter)))
 
@@ -173,7 +168,7 @@ def _before_forward(original: Any, ddp: Any, /, *args: Any, **kwargs: Any) -> An
     if torch.is_grad_enabled() and (wrapper := _evidence().wrappers.get(ddp)):
         wrapper.was_called = True
         trained = (p for p in wrapper.parameters if p.requires_grad)
-        if lost := {id(p) for p in trained if _HOOKED not in _accumulator_of(p).metadata}:
+        if lost := {id(p) for p in trained if _HOOKED not in accumulator_of(p).metadata}:
             del _evidence().wrappers[ddp]
             _warn(
                 _user_line(),

@@ -92,29 +92,6 @@ def _python_elementwise(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     return run(func, args, kwargs)
 
 
-@handles("data.__set__")
-def _set_data(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    tensor, data = args
-    if isinstance(data, torch.Tensor) and placement_of(tensor).index != placement_of(data).index:
-        if tensor.is_leaf and tensor.grad is not None:
-            settle(tensor.grad, placement_of(tensor).for_result())  # It stays behind.
-        if tensor.requires_grad and tensor.layout == data.layout == torch.strided:
-            # A change of device resets the gradient accumulator, and with it DDP's hooks
-            # (`set_data` in torch/csrc/autograd/variable.cpp). So does one of dtype.
-            other = torch.float32 if tensor.dtype == torch.float64 else torch.float64
-            if _is_plain(tensor, data):
-                func(tensor, torch.empty(0, dtype=other))
-    func(tensor, data)
-
-
-def _is_plain(tensor: torch.Tensor, data: torch.Tensor) -> bool:
-    """Whether both can be exchanged with an empty CPU tensor, so that neither step can fail."""
-    empty = torch.empty(0)
-    compatible = torch._has_compatible_shallow_copy_type
-    differentiable = data.is_floating_point() or data.is_complex()
-    return differentiable and compatible(tensor, empty) and compatible(data, empty)
-
-
 def _set(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     """`checkSetStorage` in ATen/native/Resize.h. With a storage, `set_` bypasses the mode."""
     source = args[0] if args else kwargs.get("source")
