@@ -7,6 +7,7 @@ the program sees both as done. A new file is made in its own place, where native
 import contextlib
 import errno
 import functools
+import itertools
 import os
 import re
 import shutil
@@ -406,17 +407,8 @@ class _Changed:
         return self._entry.path
 
 
-class _Entries(contextlib.AbstractContextManager["_Entries"]):
+class _Entries(itertools.chain[Any], contextlib.AbstractContextManager["_Entries"]):
     """What `os.scandir` returns."""
-
-    def __init__(self, entries: list[Any]) -> None:
-        self._entries = iter(entries)
-
-    def __iter__(self) -> "_Entries":
-        return self
-
-    def __next__(self) -> Any:
-        return next(self._entries)
 
     def __exit__(self, *_: object) -> None:
         """Nothing is open."""

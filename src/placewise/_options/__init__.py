@@ -6,7 +6,7 @@ It makes the flags of the commands and of pytest, the ini keys, and the table in
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, NamedTuple, TypeVar
 
@@ -121,7 +121,7 @@ class Options:
 
     # fmt: off
     devices: tuple[str, ...] = _option(
-        ("cuda",), "--device", "cuda (the default), or mps for a Mac's GPU; an audit takes both",
+        ("cuda",), "--device", "cuda (the default), or mps for a Mac's GPU",
         "TYPE", _device_types, _BOTH,
     )
     gpus: int = _option(
@@ -183,21 +183,21 @@ class Options:
         return self.devices[0]
 
     @classmethod
-    def checked(cls, **given: Any) -> "Options":
-        """`None` stands for the default. An error's `option` names the one that is wrong."""
+    def checked(cls, sources: Mapping[str, str] = {}, /, **given: Any) -> "Options":
+        """`None` stands for the default. `sources` has the flags and keys that errors name."""
         values: dict[str, Any] = {}
-        for name, value in given.items():
-            try:
+        try:
+            for name, value in given.items():
                 if value is not None:
                     values[name] = TABLE[name].parse(value)
-            except (TypeError, ValueError) as error:
-                vars(error)["option"] = name
-                raise
-        asked = cls(**values, given=tuple(values))
-        if conflict := asked._conflict():
-            refusal = ValueError(conflict[1])
-            vars(refusal)["option"] = conflict[0]
-            raise refusal
+            asked = cls(**values, given=tuple(values))
+            if conflict := asked._conflict():
+                name, why = conflict
+                raise ValueError(why)
+        except (TypeError, ValueError) as error:
+            if name in sources:
+                raise ValueError(f"{sources[name]}: {error}") from None
+            raise
         on_mac = "cuda" not in asked.devices
         has_values = asked.values and asked.ranks is None
         wants_record = asked.memory or asked.reports or not has_values

@@ -4,9 +4,10 @@ import argparse
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from . import AUDIT, SIMULATION, TABLE, Option, Options
+from . import AUDIT, SIMULATION, TABLE, Options
 
 INI, ENCLOSING_RUN, FLAG = range(3)  # Where settings disagree, the last of these wins.
+LISTS = ("reports", "audit")  # the options that may be repeated
 
 
 class Setting(NamedTuple):
@@ -15,31 +16,23 @@ class Setting(NamedTuple):
     rank: int
 
 
-def is_list(name: str) -> bool:
-    return name in ("reports", "audit")
-
-
-def is_switch(option: Option) -> bool:
-    return not option.metavar
-
-
 def add_flag(add: Callable[..., object], flag: str, name: str) -> None:
     """`add` is argparse's `add_argument`, or pytest's `addoption`."""
     option = TABLE[name]
-    how = {"action": "append" if is_list(name) else "store", "metavar": option.metavar}
-    add(flag, help=option.help, **({"action": "store_true"} if is_switch(option) else how))
+    how = {"action": "append" if name in LISTS else "store", "metavar": option.metavar}
+    add(flag, help=option.help, **(how if option.metavar else {"action": "store_true"}))
 
 
 def setting(name: str, value: Any, source: str, rank: int) -> Setting:
     """A flag's or an ini key's text as the option's value. A switch turns its default round."""
-    if is_switch(TABLE[name]):
+    if not TABLE[name].metavar:
         value = not getattr(Options, name)
     elif TABLE[name].metavar == "N":
         try:
             value = int(value)
         except (TypeError, ValueError):
             raise ValueError(f"{source} takes a whole number, such as 2, not {value!r}") from None
-    elif isinstance(value, list) and not is_list(name) and name != "devices":
+    elif isinstance(value, list) and name not in (*LISTS, "devices"):
         raise ValueError(f"{source} takes one value, not a list")
     return Setting(value, source, rank)
 
@@ -66,7 +59,4 @@ def options_from(settings: dict[str, Setting], audit_flag: str) -> Options:
                 else f"{source} is for an audit: add {audit_flag}=PACKAGE"
             )
     given = {name: each.value for name, each in settings.items() if mode in TABLE[name].modes}
-    try:
-        return Options.checked(**given)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{settings[vars(error)['option']].source}: {error}") from None
+    return Options.checked({name: each.source for name, each in settings.items()}, **given)

@@ -32,7 +32,7 @@ def _ini_type(name: str) -> str:
     # From pytest 9 on, a TOML file may hold a real integer, which a string option refuses.
     if TABLE[name].metavar == "N" and int(pytest.version_tuple[0]) >= 9:
         return "int"
-    return "args" if flags.is_list(name) else "bool" if flags.is_switch(TABLE[name]) else "string"
+    return "args" if name in flags.LISTS else "string" if TABLE[name].metavar else "bool"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -5,33 +5,26 @@ It imports no torch, since the process that writes a report may never have loade
 
 import functools
 import itertools
+import operator
 import typing
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, is_dataclass, replace
 from typing import Any, TypeVar
 
 from . import terminal
-from .rows import (
-    AUDITED,
-    EXPECTED,
-    Audit,
-    Error,
-    Gap,
-    Memory,
-    Sizing,
-    Tests,
-    Transfer,
-    UnknownRead,
-    Wait,
-)
+from .rows import AUDITED, Audit, Entry, Error, Gap, Memory, Sizing, Tests, Transfer, Wait
 from .step_time import StepTime
-from .wording import ESTIMATE, inert
+from .wording import ESTIMATE
 
 VERSION = 1
 
-_Identity = tuple[tuple[str, str, int, str], int]
-_Counted = TypeVar("_Counted", bound=Wait)
+_Entry = TypeVar("_Entry", bound=Entry)
+_SUMS: dict[str, Callable[[Any, Any], Any]] = {
+    **dict.fromkeys(("count", "bytes", "bytes_to_gpu", "bytes_to_cpu"), operator.add),
+    **dict.fromkeys(("reasons", "ranks", "devices"), lambda one, other: sorted({*one, *other})),
+    **dict.fromkeys(("fatal", "edits"), lambda one, other: one or other),
+}
 _fields_of = functools.cache(typing.get_type_hints)
 
 
@@ -49,7 +42,7 @@ class Report:
     memory: list[Memory] = field(default_factory=list)
     device: str = "cuda"
     values: bool = True
-    unknown_reads: list[UnknownRead] = field(default_factory=list)
+    unknown_reads: list[Wait] = field(default_factory=list)
     audit: Audit | None = None
     operations: int = 0
     gaps: list[Gap] = field(default_factory=list)
@@ -111,14 +104,14 @@ def lines_of(report: Report) -> list[str]:
     lines = terminal.error_lines(report.errors)
     if report.recorded and not report.sizing:
         lines += terminal.memory_lines(report.memory, report.device)
-        lines += terminal.rankings(report.waits, report.transfers)
+        lines += terminal.traffic_lines(report.waits, report.transfers)
         lines += report.step_time.details() if report.step_time else ()
         lines += [f"placewise: {ESTIMATE}"] * bool(report.memory and not report.values)
     lines += terminal.choice_lines(report.choices)
     if not report.values:
         lines += terminal.unknown_read_lines(report.unknown_reads)
         lines += terminal.file_lines(report.scratch, report.made_up_files)
-    lines += (f"placewise: {inert(gap.text)}" for gap in report.gaps if gap.kind == EXPECTED)
+    lines += terminal.remark_lines(report.gaps)
     return [*lines, *(report.sizing.details if report.sizing else ())]
 
 
@@ -167,14 +160,6 @@ def counts_of(report: Report) -> Report:
     return Report(operations=report.operations, gaps=report.gaps)
 
 
-def _counted_gaps(gaps: Iterable[Gap]) -> list[Gap]:
-    alike: dict[Gap, Gap] = {}
-    for gap in gaps:
-        first = alike.get(key := replace(gap, count=0, fatal=False), key)
-        alike[key] = replace(key, count=first.count + gap.count, fatal=first.fatal or gap.fatal)
-    return [gap for gap in alike.values() if gap.count > 0]
-
-
 def _both_audits(one: Audit, other: Audit) -> Audit:
     reached: dict[str, dict[str, list[int]]] = {}
     for device, files in (*one.reached.items(), *other.reached.items()):
@@ -193,22 +178,10 @@ def _both_audits(one: Audit, other: Audit) -> Audit:
 
 
 def merged_errors(lists: Iterable[Sequence[Error]]) -> list[Error]:
-    found: dict[_Identity, Error] = {}
-    for errors in lists:
-        for identity, error in _identified(errors):
-            if first := found.get(identity):
-                error = replace(
-                    first,
-                    count=first.count + error.count,
-                    ranks=sorted({*first.ranks, *error.ranks}),
-                    devices=sorted({*first.devices, *error.devices}),
-                    edits=first.edits or error.edits,
-                )
-            found[identity] = error
-    return list(found.values())
+    return _summed(pair for errors in lists for pair in _identified(errors))
 
 
-def _identified(errors: Sequence[Error]) -> Iterator[tuple[_Identity, Error]]:
+def _identified(errors: Sequence[Error]) -> Iterator[tuple[Hashable, Error]]:
     """Messages differ by rank, so they play no part. Look-alikes of one process stay apart.
 
     An audit lists a cause once, wherever it is met.
@@ -223,26 +196,27 @@ def _identified(errors: Sequence[Error]) -> Iterator[tuple[_Identity, Error]]:
 
 def ranked_transfers(transfers: Iterable[Transfer]) -> list[Transfer]:
     """One entry a line, the most bytes first."""
-    lines: dict[tuple[str, int], Transfer] = {}
-    for entry in transfers:
-        if other := lines.get((entry.file, entry.line)):
-            entry = replace(
-                other,
-                count=other.count + entry.count,
-                bytes=other.bytes + entry.bytes,
-                bytes_to_gpu=other.bytes_to_gpu + entry.bytes_to_gpu,
-                bytes_to_cpu=other.bytes_to_cpu + entry.bytes_to_cpu,
-            )
-        lines[entry.file, entry.line] = entry
-    return sorted(lines.values(), key=lambda entry: (-entry.bytes, entry.file, entry.line))
+    lines = _summed(((entry.file, entry.line), entry) for entry in transfers)
+    return sorted(lines, key=lambda entry: (-entry.bytes, entry.file, entry.line))
 
 
-def ranked_waits(waits: Iterable[_Counted]) -> list[_Counted]:
+def ranked_waits(waits: Iterable[_Entry]) -> list[_Entry]:
     """One entry a line, the most frequent first."""
-    lines: dict[tuple[str, int], _Counted] = {}
-    for entry in waits:
-        if other := lines.get((entry.file, entry.line)):
-            reasons = sorted({*other.reasons, *entry.reasons})
-            entry = replace(other, count=other.count + entry.count, reasons=reasons)
-        lines[entry.file, entry.line] = entry
-    return sorted(lines.values(), key=lambda entry: (-entry.count, entry.file, entry.line))
+    lines = _summed(((entry.file, entry.line), entry) for entry in waits)
+    return sorted(lines, key=lambda entry: (-entry.count, entry.file, entry.line))
+
+
+def _counted_gaps(gaps: Iterable[Gap]) -> list[Gap]:
+    alike = _summed((replace(gap, count=0, fatal=False), gap) for gap in gaps)
+    return [gap for gap in alike if gap.count > 0]
+
+
+def _summed(keyed: Iterable[tuple[Hashable, _Entry]]) -> list[_Entry]:
+    """One entry for each key. A field that is not in `_SUMS` is that of the first."""
+    found: dict[Hashable, _Entry] = {}
+    for key, entry in keyed:
+        if first := found.get(key):
+            old, new = vars(first), vars(entry)
+            entry = replace(first, **{n: _SUMS[n](old[n], new[n]) for n in _SUMS.keys() & old})
+        found[key] = entry
+    return list(found.values())

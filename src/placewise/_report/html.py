@@ -1,21 +1,19 @@
 """A report as one HTML page, with no script and nothing to fetch."""
 
 import html
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from . import Report, wording
-from .rows import EXPECTED, STALE_READ, Audit, Entry, Error, Gap, Memory, Wait
+from .rows import EXPECTED, Audit, Entry, Error, Memory
 from .step_time import StepTime, duration
+from .terminal import Row, audit_sections, by_bytes, by_count, file_lines, remark_lines
 from .verdict import Verdict
 from .wording import counted, size
 
 _OPEN_ROWS = 8
 _NO_VALUES = "Large tensors held no values"
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
-
-# An entry, the amount that its bar shows, its figure and its remark.
-_Row = tuple[Entry, float, str, str]
 
 
 def page_of(report: Report, verdict: Verdict) -> str:
@@ -24,6 +22,7 @@ def page_of(report: Report, verdict: Verdict) -> str:
     if report.audit:
         machine = f"An audit on simulated {' and '.join(report.audit.devices)}"
     processes = f", used by {report.processes} processes" if report.processes > 1 else ""
+    gaps = [(gap, f"{gap.count:,}", gap.text) for gap in report.gaps if gap.kind != EXPECTED]
     parts = [
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
@@ -32,8 +31,8 @@ def page_of(report: Report, verdict: Verdict) -> str:
         f"<h1{' class=alarm' * bool(verdict.status)}>{_text(verdict.lines[-1])}</h1>"
         f"<p class=aside>{_text(machine)}{processes}. "
         f"{'Everything was computed on the CPU' if report.values else _NO_VALUES}.</p>",
-        *(_audit(report.audit, report.errors) if report.audit else _recording(report)),
-        *_gaps(report.gaps),
+        *(_audit(report, report.audit) if report.audit else _recording(report)),
+        *(["<h2>Not checked</h2>", *_ranking(("Times", "Why"), gaps)] if gaps else ()),
         "</body></html>\n",
     ]
     return "\n".join(parts)
@@ -45,8 +44,9 @@ def _recording(report: Report) -> Iterator[str]:
     transferred = size(sum(entry.bytes for entry in report.transfers))
     ran_out = any(gpu.out_of_memory for gpu in report.memory)
     peak = "peak, and out of memory" if ran_out else "estimated peak"
+    by_waits = _ranking(("Waits", "Why"), by_count(report.waits))
     sections = [
-        ("waits", f"{waits:,}", "waits for a GPU", False, _waits(report)),
+        ("waits", f"{waits:,}", "waits for a GPU", False, by_waits),
         ("transfers", transferred, "transferred", False, _transfers(report)),
     ]
     memory = _memory(report.memory, report.device)
@@ -59,49 +59,32 @@ def _recording(report: Report) -> Iterator[str]:
         label = f"error{'s' * (count != 1)}"
         sections.insert(0, ("errors", f"{count:,}", label, True, _errors(report.errors)))
     if report.sizing:
-        yield f"<pre>{_text(chr(10).join(report.sizing.details))}</pre>"
+        yield _pre(report.sizing.details)
     yield "<nav>"
     for name, figure, label, is_alarm, _ in sections:
         yield f'<a href="#{name}"{" class=alarm" * is_alarm}><b>{figure}</b>{label}</a>'
     yield "</nav>"
-    for *_, content in sections:
-        yield from content
+    for name, *_, content in sections:
+        yield from (f"<h2 id={name}>{name.title()}</h2>", *content)
     if report.choices:
-        yield "<h2 id=choices>Lines where a GPU is free to choose</h2>"
-        yield from _by_count(("Times", "What was chosen"), report.choices)
+        yield "<h2>Lines where a GPU is free to choose</h2>"
+        yield from _ranking(("Times", "What was chosen"), by_count(report.choices))
     if not report.values:
-        yield "<h2 id=unknown>Lines that needed values</h2>"
-        yield from _by_count(("Times", "What happened"), report.unknown_reads)
+        yield "<h2>Lines that needed values</h2>"
+        yield from _ranking(("Times", "What happened"), by_count(report.unknown_reads))
+    yield _pre([*remark_lines(report.gaps), *file_lines(report.scratch, report.made_up_files)])
 
 
-def _gaps(gaps: list[Gap]) -> Iterator[str]:
-    if rows := [
-        (gap, gap.count, f"{gap.count:,}", gap.text) for gap in gaps if gap.kind != EXPECTED
-    ]:
-        yield "<h2 id=gaps>Not checked</h2>"
-        yield from _ranking(("Times", "Why"), rows)
+def _audit(report: Report, audit: Audit) -> Iterator[str]:
+    """The heading has the counts. Here every item is listed, which a terminal cuts short."""
+    yield from _errors(report.errors)
+    for heading, items, _ in audit_sections(audit, report.gaps):
+        yield f"<h3>{_text(heading[0].upper() + heading[1:])}</h3>{_pre(items)}"
 
 
-def _audit(audit: Audit, errors: list[Error]) -> Iterator[str]:
-    yield (
-        f'<nav><a href="#errors"{" class=alarm" * bool(errors)}><b>{len(errors):,}</b>'
-        f"device bug{'s' * (len(errors) != 1)}</a>"
-        f'<a href="#calls"><b>{audit.replayed:,}</b>calls replayed</a>'
-        f'<a href="#lines"><b>{len(audit.unreached):,}</b>lines not reached</a></nav>'
-    )
-    yield from _errors(errors)
-    if audit.known:
-        yield f"<p class=aside>The baseline has {audit.known:,} more.</p>"
-    yield "<h2>Notes</h2>" + "<p class=aside>None.</p>" * (not audit.notes)
-    for note in audit.notes:
-        yield f"<p>{_place(note)} <code>{_text(note.source)}</code><br>{_text(note.text)}</p>"
-    yield f"<h2 id=calls>Calls</h2><p>The audit {_text(wording.replayed(audit))}.</p><ul>"
-    for each in audit.not_replayed:
-        reason, example = _text(each.reason), _text(each.example)
-        yield f"<li>{each.count:,} not replayed: {reason} (as <code>{example}</code>)</li>"
-    yield f"</ul><h2 id=lines>Lines not reached</h2><p>The {wording.reached(audit)}.</p><ul>"
-    yield from (f"<li>{_place(e)} <code>{_text(e.source)}</code></li>" for e in audit.unreached)
-    yield "</ul>"
+def _pre(lines: Iterable[str]) -> str:
+    text = _text("\n".join(lines))
+    return text and f"<pre>{text}</pre>"
 
 
 def _text(text: str) -> str:
@@ -110,43 +93,31 @@ def _text(text: str) -> str:
 
 
 def _errors(errors: list[Error]) -> Iterator[str]:
-    yield "<h2 id=errors>Errors</h2>"
-    if not errors:
-        yield "<p class=aside>None.</p>"
     for error in errors:
-        explanation = "\n".join(line.removeprefix("  ") for line in error.explanation.split("\n"))
         yield (
-            f"<article{' class=stale' * (error.kind == STALE_READ)}><h3>{_place(error)}"
+            f"<article><h3>{_place(error)}"
             f"<span class=aside>{_text(wording.frequency(error))}</span></h3>"
             f"<code>{_text(error.source)}</code>"
             f"<p><b>{_text(error.type)}:</b> {_text(error.message)}</p>"
-            f"<pre>{_text(explanation)}</pre>"
         )
-        if changes := "\n".join(wording.diff(error.edits)):
-            yield f"<pre>{_text(changes)}</pre>"
+        yield _pre(line.removeprefix("  ") for line in error.explanation.split("\n"))
+        yield _pre(wording.diff(error.edits))
         if len(error.stack) > 1:
-            calls = _text("\n".join(error.stack))
-            yield f"<details><summary>Calls that led here</summary><pre>{calls}</pre></details>"
+            yield f"<details><summary>Calls that led here</summary>{_pre(error.stack)}</details>"
         yield "</article>"
 
 
-def _waits(report: Report) -> Iterator[str]:
-    yield "<h2 id=waits>Waits</h2>"
-    yield from _by_count(("Waits", "Why"), report.waits)
-
-
 def _transfers(report: Report) -> Iterator[str]:
-    yield "<h2 id=transfers>Transfers</h2>"
     rows = []
     for entry in report.transfers:
         way = "to a GPU" if entry.bytes_to_gpu else "to the CPU"
         way = "both ways" if entry.bytes_to_gpu and entry.bytes_to_cpu else way
-        rows.append((entry, entry.bytes, size(entry.bytes), f"{entry.count:,} {way}"))
-    yield from _ranking(("Bytes", "Copies"), rows)
+        rows.append((entry, size(entry.bytes), f"{entry.count:,} {way}"))
+    return _ranking(("Bytes", "Copies"), rows, "bytes")
 
 
 def _memory(gpus: list[Memory], device: str) -> Iterator[str]:
-    yield f"<h2 id=memory>Memory</h2><p class=aside>{wording.ESTIMATE if gpus else 'None.'}</p>"
+    yield f"<p class=aside>{wording.ESTIMATE if gpus else 'None.'}</p>"
     for memory in gpus:
         yield (
             f"<h3>{_text(wording.gpu_name(memory, device))}"
@@ -157,25 +128,18 @@ def _memory(gpus: list[Memory], device: str) -> Iterator[str]:
         if memory.outside:
             beside = f"The context and NCCL's buffers take {size(memory.outside)} beside this."
             yield f"<p class=aside>{beside}</p>"
-        yield from _uses(memory)
-        rows = [(e, e.bytes, size(e.bytes), f"{e.count:,}") for e in memory.at_peak]
-        yield from _ranking(("At the peak", "Tensors"), rows)
-
-
-def _uses(memory: Memory) -> Iterator[str]:
-    if memory.by_use and memory.peak_allocated:
-        rows = [(size(n), n / memory.peak_allocated, use) for use, n in memory.by_use.items()]
-        yield from _shares(("At the peak", "Use"), rows)
+        if peak := memory.peak_allocated:
+            uses = [(size(count), count / peak, use) for use, count in memory.by_use.items()]
+            yield from _shares(("At the peak", "Use"), uses)
+        yield from _ranking(("At the peak", "Count"), by_bytes(memory.at_peak, "tensor"), "bytes")
 
 
 def _time(time: StepTime) -> Iterator[str]:
-    yield f"<h2 id=time>Time</h2><p>On this GPU {_text(time.summary())}.</p>"
+    yield f"<p>On this GPU {_text(time.summary())}.</p>"
     yield f"<p class=aside>{_text(' '.join(time.caveats()))}</p>"
     shares = [(duration(time.kinds[kind]), share, kind) for kind, share in time.shares.items()]
     yield from _shares(("Time", "Kind"), shares)
-    yield from _ranking(
-        ("Time", "Mostly"), [(e, e.seconds, figure, remark) for e, figure, remark in time.rows()]
-    )
+    yield from _ranking(("Time", "Mostly"), time.rows(), "seconds")
 
 
 def _shares(titles: tuple[str, str], rows: list[tuple[str, float, str]]) -> Iterator[str]:
@@ -188,36 +152,27 @@ def _shares(titles: tuple[str, str], rows: list[tuple[str, float, str]]) -> Iter
     yield "</table>"
 
 
-def _by_count(titles: tuple[str, str], entries: Sequence[Wait]) -> Iterator[str]:
-    return _ranking(titles, [(e, e.count, f"{e.count:,}", ", ".join(e.reasons)) for e in entries])
-
-
-def _ranking(titles: tuple[str, str], rows: Sequence[_Row]) -> Iterator[str]:
+def _ranking(titles: tuple[str, str], rows: Sequence[Row], amount: str = "count") -> Iterator[str]:
+    """Each bar shows the field `amount` of its entry."""
     if not rows:
         yield "<p class=aside>None.</p>"
         return
-    most = max(row[1] for row in rows)
-    heads = "".join(f"<th>{title}</th>" for title in (*titles, "Line", "Source"))
-    yield f"<table><tr>{heads}</tr>{_cells(rows[:_OPEN_ROWS], most)}</table>"
-    if rest := rows[_OPEN_ROWS:]:
-        yield (
-            f"<details><summary>{counted(len(rest), 'more line')}</summary>"
-            f"<table>{_cells(rest, most)}</table></details>"
-        )
-
-
-def _cells(rows: Sequence[_Row], most: float) -> str:
-    return "".join(
-        f'<tr><td class=bar style="--share:{amount / most:.1%}">{figure}</td>'
+    most = max(getattr(entry, amount) for entry, *_ in rows) or 1
+    cells = [
+        f'<tr><td class=bar style="--share:{getattr(entry, amount) / most:.1%}">{figure}</td>'
         f"<td>{_text(remark)}</td><td>{_place(entry)}</td>"
         f"<td><code>{_text(entry.source)}</code></td></tr>\n"
-        for entry, amount, figure, remark in rows
-    )
+        for entry, figure, remark in rows
+    ]
+    heads = "".join(f"<th>{title}</th>" for title in (*titles, "Line", "Source"))
+    yield f"<table><tr>{heads}</tr>{''.join(cells[:_OPEN_ROWS])}</table>"
+    if rest := cells[_OPEN_ROWS:]:
+        summary = f"<summary>{counted(len(rest), 'more line')}</summary>"
+        yield f"<details>{summary}<table>{''.join(rest)}</table></details>"
 
 
 def _place(entry: Entry) -> str:
-    place = wording.place(entry) if entry.file else ""
-    return f'<span title="{_text(entry.file)}">{_text(place)}</span>'
+    return f'<span title="{_text(entry.file)}">{_text(wording.place(entry))}</span>'
 
 
 # One GPU's memory over time, as inline SVG. It holds no text of the program's.

@@ -119,12 +119,12 @@ class Transfer(Entry):
 
 @dataclass(frozen=True)
 class Wait(Entry):
+    """A line that waited for a GPU. One that needed values or made a choice has the same form."""
+
     reasons: list[str]
 
 
-@dataclass(frozen=True)
-class UnknownRead(Wait):
-    """A line that needed values, in a run without them."""
+UnknownRead = Wait  # Pickles of 0.2 name it.
 
 
 class Use(enum.StrEnum):

@@ -4,21 +4,30 @@ import os
 from collections.abc import Iterator, Sequence
 
 from . import wording
-from .rows import Audit, Entry, Error, Gap, Memory, Transfer, UnknownRead, Wait
+from .rows import EXPECTED, Allocation, Audit, Entry, Error, Gap, Memory, Transfer, Wait
 from .wording import counted, inert, size
 
 _MOST_ROWS, _MOST_LINES = 5, 10
 _WIDEST_SOURCE = 60
 
-
-def rankings(waits: list[Wait], transfers: list[Transfer]) -> list[str]:
-    return [*_waits(waits), *_transfers(transfers)]
+Row = tuple[Entry, str, str]  # with its figure and its remark
 
 
-def unknown_read_lines(reads: list[UnknownRead]) -> Iterator[str]:
+def traffic_lines(waits: list[Wait], transfers: list[Transfer]) -> Iterator[str]:
+    yield f"placewise: {counted(sum(entry.count for entry in waits), 'wait')} for a GPU"
+    yield from table(by_count(waits))
+    yield (
+        f"placewise: {counted(sum(entry.count for entry in transfers), 'transfer')}, "
+        f"{size(sum(entry.bytes_to_gpu for entry in transfers))} to a GPU and "
+        f"{size(sum(entry.bytes_to_cpu for entry in transfers))} to the CPU"
+    )
+    yield from table(by_bytes(transfers, "transfer"))
+
+
+def unknown_read_lines(reads: list[Wait]) -> Iterator[str]:
     """Every line that needed values is listed, since each may have changed the run's course."""
     yield f"placewise: large tensors had no values; {counted(len(reads), 'line')} needed some"
-    yield from _by_count(reads, len(reads))
+    yield from table(by_count(reads), len(reads))
 
 
 def file_lines(scratch: str, files: list[str]) -> Iterator[str]:
@@ -32,11 +41,19 @@ def file_lines(scratch: str, files: list[str]) -> Iterator[str]:
 def choice_lines(choices: list[Wait]) -> Iterator[str]:
     if choices:
         yield f"placewise: a GPU is free to choose at {counted(len(choices), 'line')}"
-        yield from _by_count(choices, _MOST_LINES)
+        yield from table(by_count(choices), _MOST_LINES)
 
 
-def _by_count(entries: Sequence[Wait], most: int = _MOST_ROWS) -> Iterator[str]:
-    return table([(e, f"{e.count:,}", ", ".join(e.reasons)) for e in entries], most)
+def remark_lines(gaps: list[Gap]) -> Iterator[str]:
+    return (f"placewise: {inert(gap.text)}" for gap in gaps if gap.kind == EXPECTED)
+
+
+def by_count(entries: Sequence[Wait]) -> list[Row]:
+    return [(entry, f"{entry.count:,}", ", ".join(entry.reasons)) for entry in entries]
+
+
+def by_bytes(entries: Sequence[Transfer | Allocation], noun: str) -> list[Row]:
+    return [(entry, size(entry.bytes), counted(entry.count, noun)) for entry in entries]
 
 
 def error_lines(errors: list[Error]) -> list[str]:
@@ -51,58 +68,43 @@ def error_lines(errors: list[Error]) -> list[str]:
 
 def audit_lines(audit: Audit, errors: list[Error], gaps: list[Gap]) -> Iterator[str]:
     """The findings come last, where they stay on the screen."""
-    yield f"placewise: {wording.replayed(audit)}"
-    for each in audit.not_replayed:
-        yield f"  {each.count:>7,} not replayed: {inert(each.reason)} (as {inert(each.example)})"
-    if functions := wording.unchecked_functions(gaps):
-        yield f"placewise: {counted(len(functions), 'function')} not checked in full"
-        named = (
-            f"{wording.place(gap)}: {inert(f'{gap.function}: {gap.text}')}" for gap in functions
-        )
-        yield from _first([[line] for line in named], 2 * _MOST_LINES)
-    if audit.lines:
-        yield f"placewise: {wording.reached(audit)}{'. The others:' * bool(audit.unreached)}"
-    yield from _first([[wording.quoted(entry)] for entry in audit.unreached], _MOST_LINES)
-    if audit.gpu_tests:
-        tests = (
-            f"{counted(audit.gpu_tests, 'test')} skipped for want of a GPU, or with a device option"
-        )
-        yield f"placewise: --simulate-gpus=2 would run {tests}"
-    if audit.baseline_size is not None:
-        yield f"placewise: the baseline now has {counted(audit.baseline_size, 'finding')}"
-    elif audit.mended:
-        yield (
-            f"placewise: the baseline has {counted(audit.mended, 'finding')} that no longer "
-            "fails; --audit-update-baseline removes such entries"
-        )
-    if audit.notes:
-        yield f"placewise: {counted(len(audit.notes), 'note')}, which will not fail the run"
-    notes = [[wording.quoted(note), f"  {inert(note.text)}"] for note in audit.notes]
-    yield from _first(notes, 2 * _MOST_LINES)
+    for heading, items, most in audit_sections(audit, gaps):
+        yield f"placewise: {heading}"
+        yield from (f"  {line}" for item in items[:most] for line in item.split("\n"))
+        if len(items) > most:
+            yield f"  and {len(items) - most:,} more, which a report file lists"
     yield from error_lines(errors)
     yield from (f"placewise: {inert(line)}" for line in audit.fixed)
     if (diffs := sum(bool(error.edits) for error in errors)) and not audit.fixed:
         yield f"placewise: --audit-fix applies the {counted(diffs, 'diff')}"
 
 
-def _first(items: list[list[str]], most: int) -> Iterator[str]:
-    yield from (f"  {line}" for item in items[:most] for line in item)
-    if len(items) > most:
-        yield f"  and {len(items) - most:,} more, which a report file lists"
-
-
-def _waits(waits: list[Wait]) -> Iterator[str]:
-    yield f"placewise: {counted(sum(entry.count for entry in waits), 'wait')} for a GPU"
-    yield from _by_count(waits)
-
-
-def _transfers(entries: list[Transfer]) -> Iterator[str]:
-    yield (
-        f"placewise: {counted(sum(entry.count for entry in entries), 'transfer')}, "
-        f"{size(sum(entry.bytes_to_gpu for entry in entries))} to a GPU and "
-        f"{size(sum(entry.bytes_to_cpu for entry in entries))} to the CPU"
-    )
-    yield from table([(e, size(e.bytes), counted(e.count, "transfer")) for e in entries])
+def audit_sections(audit: Audit, gaps: list[Gap]) -> Iterator[tuple[str, list[str], int]]:
+    """What was checked: each heading, its items, and how many of them a terminal shows."""
+    calls = f"{audit.replayed:,} of {counted(audit.calls, 'call')} into {', '.join(audit.packages)}"
+    skips = [
+        inert(f"{each.count:>7,} not replayed: {each.reason} (as {each.example})")
+        for each in audit.not_replayed
+    ]
+    yield f"replayed {calls} on {' and '.join(audit.devices)}", skips, len(skips)
+    if functions := wording.unchecked_functions(gaps):
+        named = [inert(f"{wording.place(gap)}: {gap.function}: {gap.text}") for gap in functions]
+        yield f"{counted(len(named), 'function')} not checked in full", named, 2 * _MOST_LINES
+    if audit.lines:
+        lines = f"{audit.lines - len(audit.unreached):,} of the {counted(audit.lines, 'line')}"
+        heading = f"replays reached {lines} where tensors are made"
+        unreached = list(map(wording.quoted, audit.unreached))
+        yield f"{heading}. The others:" if unreached else heading, unreached, _MOST_LINES
+    if audit.gpu_tests:
+        which = "skipped for want of a GPU, or with a device option"
+        yield f"--simulate-gpus=2 would run {counted(audit.gpu_tests, 'test')} {which}", [], 0
+    if audit.baseline_size is not None:
+        yield f"the baseline now has {counted(audit.baseline_size, 'finding')}", [], 0
+    elif audit.mended:
+        mended = f"the baseline has {counted(audit.mended, 'finding')} that no longer fails"
+        yield f"{mended}; --audit-update-baseline removes such entries", [], 0
+    if notes := [f"{wording.quoted(note)}\n  {inert(note.text)}" for note in audit.notes]:
+        yield f"{counted(len(notes), 'note')}, which will not fail the run", notes, 2 * _MOST_LINES
 
 
 def memory_lines(gpus: list[Memory], device: str) -> Iterator[str]:
@@ -113,12 +115,10 @@ def memory_lines(gpus: list[Memory], device: str) -> Iterator[str]:
         if memory is fullest:  # Ranks are usually alike.
             if memory.by_use:
                 yield f"  {', '.join(f'{use} {size(n)}' for use, n in memory.by_use.items())}"
-            yield from table(
-                [(e, size(e.bytes), counted(e.count, "tensor")) for e in memory.at_peak]
-            )
+            yield from table(by_bytes(memory.at_peak, "tensor"))
 
 
-def table(rows: Sequence[tuple[Entry, str, str]], most: int = _MOST_ROWS) -> Iterator[str]:
+def table(rows: Sequence[Row], most: int = _MOST_ROWS) -> Iterator[str]:
     """The first rows, each with its figure, its remark, its place and its source line."""
     cells = [(figure, inert(remark), wording.place(entry)) for entry, figure, remark in rows[:most]]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

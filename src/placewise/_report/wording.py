@@ -4,7 +4,7 @@ import os
 import re
 from collections import Counter
 
-from .rows import AUDITED, LIMIT, RACE, RAISED, STALE_READ, Audit, Edit, Entry, Error, Gap, Memory
+from .rows import AUDITED, LIMIT, RACE, RAISED, STALE_READ, Edit, Entry, Error, Gap, Memory
 
 ESTIMATE = (
     "Memory is an estimate. It leaves out cuDNN's workspace and some kernels' temporaries, and a "
@@ -44,7 +44,7 @@ def place(entry: Entry) -> str:
         file = file.removeprefix(os.path.join(os.getcwd(), ""))
     except OSError:  # The program has deleted its working folder.
         file = entry.file
-    return f"{inert(file)}:{entry.line}"
+    return f"{inert(file)}:{entry.line}" if entry.line else inert(file)
 
 
 def quoted(entry: Entry) -> str:
@@ -88,16 +88,6 @@ def unchecked_functions(gaps: list[Gap]) -> list[Gap]:
         (gap for gap in gaps if gap.kind == LIMIT), key=lambda g: (g.file, g.line, g.text)
     )
     return list({(gap.file, gap.function): gap for gap in reversed(limits)}.values())[::-1]
-
-
-def replayed(audit: Audit) -> str:
-    calls = f"{audit.replayed:,} of {counted(audit.calls, 'call')}"
-    return f"replayed {calls} into {', '.join(audit.packages)} on {' and '.join(audit.devices)}"
-
-
-def reached(audit: Audit) -> str:
-    lines = f"{audit.lines - len(audit.unreached):,} of the {counted(audit.lines, 'line')}"
-    return f"replays reached {lines} where tensors are made"
 
 
 def gpu_name(memory: Memory, device: str) -> str:

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from placewise._dry_run import DryRun
 from placewise._options import Options
 from placewise._report import Report
 from placewise._report.output import publish
-from placewise._report.verdict import Verdict, first_line
+from placewise._report.verdict import first_line
 
 from . import SCHEDULERS, SCHEDULERS_WAY_OUT, start_run
 
@@ -31,44 +32,34 @@ def begin(encoded: str, outer_inbox: str | None) -> None:
         delivery.report_to(outer_inbox)
     run = start_run(options)
     run.watch("")
+    is_shutting_down = threading.Event()
 
     def end(is_signalled: bool = False) -> None:
         """The simulation is left on: finalizers and daemon threads may still use their GPU."""
-        verdict = publish(run.final_report(), options)
+        lines, status = publish(run.final_report(), options)
         # After Ctrl-C Python dies by the signal, which tells a shell to stop too.
         is_signalled |= isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-        last_lines.write(verdict._replace(status=0) if is_signalled else verdict)
+        last_lines = _WrittenWhenFreed(lines, 0 if is_signalled else status)
+        if is_shutting_down.is_set():
+            # The program's finalizers run after the exit handlers, and may print. Python empties
+            # `sys` after every other module (`finalize_modules` in pylifecycle.c).
+            vars(sys)["_placewise_last_lines"] = last_lines
 
-    last_lines = LastLines()
     at_any_exit(end)
     if options.keep_going or options.record:
         at_termination(lambda: end(is_signalled=True))
-    atexit.register(last_lines.wait_for_shutdown)
-
-
-class LastLines:
-    """Lines for stderr that follow all other output, and the exit status if the run has failed."""
-
-    def __init__(self) -> None:
-        self._shutting_down = False
-
-    def wait_for_shutdown(self) -> None:
-        self._shutting_down = True
-
-    def write(self, verdict: Verdict) -> None:
-        text = _WrittenWhenFreed("".join(f"{line}\n" for line in verdict.lines), verdict.status)
-        if self._shutting_down:
-            # The program's finalizers run after the exit handlers, and may print. Python empties
-            # `sys` after every other module (`finalize_modules` in pylifecycle.c).
-            vars(sys)["_placewise_last_lines"] = text
+    atexit.register(is_shutting_down.set)
 
 
 class _WrittenWhenFreed:
-    """Holds all that it needs, since modules and builtins may be gone by the time it is freed."""
+    """Lines for stderr that follow all other output, and the exit status if the run has failed.
 
-    def __init__(self, text: str, status: int) -> None:
+    It holds all that it needs, since modules and builtins may be gone by the time it is freed.
+    """
+
+    def __init__(self, lines: list[str], status: int) -> None:
         encoding = getattr(sys.__stderr__, "encoding", "utf-8")
-        self._bytes = text.encode(encoding, "backslashreplace")
+        self._bytes = "\n".join([*lines, ""]).encode(encoding, "backslashreplace")
         self._streams = [stream for stream in (sys.__stdout__, sys.__stderr__) if stream]
         self._write = os.write
         # Nothing else changes the status this late. `os._exit` itself would call us back.
