@@ -20,7 +20,7 @@ from . import libraries, memory, mode, ranks, reads, saving
 def install(patches: TorchPatches, options: Options) -> None:
     if options.ranks is not None:
         ranks.install(patches, options.ranks, options.gpus)
-    reads.watch()
+    current().watch(reads.DirectReads())
     if mode.is_installed():  # by an outer simulation
         return
     kept = filter(None, [os.environ.get(inbox.ADDRESS)])

@@ -2,6 +2,7 @@
 end, and DeepSpeed's Adam needs no compiled kernel.
 """
 
+import contextlib
 import copy
 import json
 import os
@@ -27,22 +28,17 @@ _BY_TOKEN = {
     True: ("decoder_attention_mask", "decoder_position_ids"),
 }
 
-_folders: list[tempfile.TemporaryDirectory[str]] = []  # of stand-ins for weights
+_folders = contextlib.ExitStack()  # of stand-ins for weights
 
 
 def install(patches: TorchPatches) -> None:
-    patches.on_undo(_remove_folders)
+    patches.on_undo(_folders.close)
     handlers: dict[str, Any] = {
         "transformers.modeling_utils:_get_resolved_checkpoint_files": _find_weights,
         "deepspeed.ops.op_builder.builder:OpBuilder.load": _load_deepspeed_kernels,
         "transformers.generation.utils:GenerationMixin._sample": _generate,
     }
     replace_everywhere(patches, handlers)
-
-
-def _remove_folders() -> None:
-    while _folders:
-        _folders.pop().cleanup()
 
 
 def _load_deepspeed_kernels(original: Any, builder: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -101,8 +97,8 @@ def _stand_in_file(loading: dict[str, Any]) -> str:
         for name, it in weights.items()
     }
     shapes = json.dumps({name: it.shape for name, it in weights.items()})
-    _folders.append(tempfile.TemporaryDirectory(prefix="placewise-"))
-    path = os.path.join(_folders[-1].name, "model.safetensors")
+    folder = _folders.enter_context(tempfile.TemporaryDirectory(prefix="placewise-"))
+    path = os.path.join(folder, "model.safetensors")
     save_file(empties, path, {"format": "pt", saving.SHAPES: shapes})
     return path
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from placewise._sim.analysis.unknown_reads import UnknownReads
 from placewise._sim.core.call import Call
 from placewise._sim.core.machine import current, not_simulated, state
-from placewise._sim.core.placement import HOST, home_of, is_wrapper, tensors_in
+from placewise._sim.core.placement import home_of, is_wrapper, tensors_in
 from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import (
     C,
@@ -27,7 +27,7 @@ from placewise._sim.dispatch import mode_stack
 
 from . import memory, operators, ranks
 from .operators import Traits
-from .results import OFTEN_EXACT, UPPER_BOUNDS
+from .results import OFTEN_EXACT, UPPER_BOUNDS, Lack
 
 
 class _NoValues(TorchDispatchMode):
@@ -56,11 +56,8 @@ class _NoValues(TorchDispatchMode):
                 return op._op(*args, **kwargs)
             if traits.collective:
                 return _collective(traits, args, kwargs)
-            try:
-                return operators.run(traits, args, kwargs)
-            except operators.ShapeUnknown:
-                pass
-            return _at_upper_bound(Call(traits.signature, args, kwargs, HOST))
+            result = (operation := operators.Operation(traits, args, kwargs)).run()
+            return _at_upper_bound(operation) if result is Lack.SHAPE else result
 
 
 # Set here, since torch wraps one found in the class body in a guard that imports `torch._dynamo`.

@@ -9,7 +9,7 @@ import torch
 from placewise._sim.analysis.unknown_reads import UnknownReads
 from placewise._sim.core.call import Call
 from placewise._sim.core.machine import current, not_simulated
-from placewise._sim.core.placement import HOST, home_of, surroundings, tensors_in
+from placewise._sim.core.placement import HOST, home_of, is_dense, surroundings, tensors_in
 from placewise._sim.core.schema import Signature, signature_of
 from placewise._sim.core.torch_private import C, Operator, has_kernel, undispatched
 
@@ -67,139 +67,141 @@ def traits_of(op: Operator) -> Traits:
     )
 
 
-class ShapeUnknown(Exception):
-    """The operator needs an upper bound, which is worked out under the mode."""
+class Operation(Call):
+    """A call that reads or writes values. Run it below the dispatch mode."""
 
+    __slots__ = ("is_sparse", "marks", "name", "tensors", "traits")
 
-def run(traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    op = traits.signature.operator
-    tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
-    try:
-        marks = [mark_of(tensor.untyped_storage()) for tensor in tensors]
-    except RuntimeError:  # A sparse tensor's values are computed, from zeros if need be.
-        return _computed(traits, args, kwargs, any(mark_of(home_of(t)) for t in tensors))
-    if traits.signature.name in _READ_NO_VALUES:
-        marks = [None] * len(marks)
-    unknown = any(marks)
-    absent = unknown and any(it is not None and not it.held for it in marks)
-    if not absent and not _has_fake_twin(traits.signature.name, tensors, kwargs):
-        return _computed(traits, args, kwargs, unknown)
-    try:
-        results = results_of(op, args, kwargs, traits.any_float)
-    except Exception:
-        if absent:
-            raise
-        results = Lack.KERNEL  # The CPU's kernel has the last word, and the usual error.
-    if isinstance(results, Lack):
-        absent = absent and (results is Lack.VIEW or not all([*map(memory.hold, tensors)]))
-        return _without_results(results, traits, args, kwargs, tensors, unknown, absent)
-    guess = surroundings.guess
-    name = traits.signature.name
-    is_large = results.large[guess is not None and guess.index != HOST]
-    if unknown and name in _CHOOSING and tensors[0].is_floating_point() and marks[0] is not EVEN:
-        result = _left_out(results, traits, args, kwargs, tensors, marks)
-        return _with_even_choices(result, Call(traits.signature, args, kwargs, HOST))
-    is_large |= unknown and results.medium
-    is_count = name in _COUNTING and unknown and all(it in (None, EVEN) for it in marks)
-    if absent or (is_large and not is_count):
-        return _left_out(results, traits, args, kwargs, tensors, marks)
-    try:
-        return _computed(traits, args, kwargs, unknown, marks)
-    except (RuntimeError, IndexError):
-        if not unknown:
-            raise
-    return _left_out(results, traits, args, kwargs, tensors, marks)  # Stand-ins may be at fault.
+    def __init__(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.signature, self.args, self.kwargs = traits.signature, args, kwargs
+        self.traits, self.name, self.is_sparse = traits, traits.signature.name, False
+        self.tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        try:
+            marks = [mark_of(tensor.untyped_storage()) for tensor in self.tensors]
+        except RuntimeError:
+            marks, self.is_sparse = [mark_of(home_of(tensor)) for tensor in self.tensors], True
+        self.marks = [None] * len(marks) if self.name in _READ_NO_VALUES else marks
+
+    def run(self) -> Any:
+        """The result, or `Lack.SHAPE` if it needs an upper bound."""
+        name, marks = self.name, self.marks
+        unknown = any(marks)
+        absent = unknown and any(it is not None and not it.held for it in marks)
+        if self.is_sparse or not (absent or self._has_fake_twin()):
+            return self._computed()  # A sparse tensor's values come from zeros if need be.
+        op = self.signature.operator
+        try:
+            results = results_of(op, self.args, self.kwargs, self.traits.any_float)
+        except Exception:
+            if absent:
+                raise
+            results = Lack.KERNEL  # The CPU's kernel has the last word, and the usual error.
+        if isinstance(results, Lack):
+            if results is Lack.VIEW or not unknown:
+                return op(*self.args, **self.kwargs)
+            return self._lacking(results, absent and not all([*map(memory.hold, self.tensors)]))
+        chooses = unknown and name in _CHOOSING and self.tensors[0].is_floating_point()
+        if chooses and marks[0] is not EVEN:
+            return self._with_even_choices(self.left_out(results.tree))
+        guess = surroundings.guess
+        is_large = results.large[guess is not None and guess.index != HOST]
+        is_large |= unknown and results.medium
+        if absent or (is_large and not (name in _COUNTING and unknown and self._is_even())):
+            return self.left_out(results.tree)
+        try:
+            return self._computed()
+        except (RuntimeError, IndexError):
+            if not unknown:
+                raise
+        return self.left_out(results.tree)  # Stand-ins may be at fault.
+
+    def _is_even(self) -> bool:
+        return all(it is None or it is EVEN for it in self.marks)
+
+    def _has_fake_twin(self) -> bool:
+        name, device = self.name, self.kwargs.get("device")
+        if device is not None and device.type != "cpu":
+            return False
+        leaves_meta = device is not None and (name.endswith("_like") or name.startswith("new_"))
+        return not any(
+            (t.is_meta and not leaves_meta) or t.is_nested or t.is_quantized for t in self.tensors
+        )
+
+    def _written(self) -> list[torch.Tensor]:
+        return tensors_in(map(self.__getitem__, self.traits.written))
+
+    def _computed(self) -> Any:
+        result = self.signature.operator(*self.args, **self.kwargs)
+        if not any(self.marks):
+            return result
+        if self.name in _REPLACE_ALL and not any(self.marks[1:]) and is_dense(self.args[0]):
+            if self.args[0].nbytes == (storage := home_of(self.args[0])).nbytes():
+                mark(storage, None)
+            return result
+        even = self._is_even()
+        for tensor in tensors_in([result]) + self._written():
+            if (old := mark_of(home := home_of(tensor))) is None or old is EVEN:
+                stays_even = even and (self.name in _COUNTING or not tensor.is_floating_point())
+                mark(home, EVEN if stays_even else HELD)
+        return result
+
+    def _lacking(self, lack: Lack, absent: bool) -> Any:
+        """Some of its values are unknown, and fake tensors do not tell its results."""
+        if lack is Lack.SHAPE:
+            deciding = tensors_in([self["mask"], self["indices"]]) or self.tensors[:1]
+            masks = [t for t in deciding if t.dtype in (torch.bool, torch.uint8)] or deciding
+            deciding_marks = {mark_of(home_of(tensor)) for tensor in masks} - {None}
+            if absent or deciding_marks - {EVEN}:
+                return Lack.SHAPE
+            if deciding_marks:
+                current().part(UnknownReads).count("shared evenly")
+        elif lack is Lack.NUMBER:
+            if not absent:
+                return reads.number(self.signature.operator(*self.args, **self.kwargs))
+            is_item = self.name == "_local_scalar_dense"  # `equal` and `allclose` are the others.
+            return reads.number(_miniature(self.tensors[0]).item() if is_item else True)
+        elif absent and self.name in UPPER_BOUNDS:
+            return Lack.SHAPE
+        elif absent and not (self.signature.namespace == "aten" and "sparse" in self.name):
+            advice = "Give it a fake kernel with torch.library.register_fake, or run with values."
+            raise not_simulated(f"{self.signature.operator} on a tensor without values", advice)
+        return self._computed()
+
+    def left_out(self, tree: Any) -> Any:
+        name, tensors, marks, truth = self.name, self.tensors, self.marks, False
+        if name in _ONE_DTYPE and len({tensor.dtype for tensor in tensors}) > 1:
+            self.signature.operator(*map(_miniature, self.args), **self.kwargs)
+        elif name in _KEEP_TRUTH:
+            truth = bool(_miniature(tensors[name == "copy_"]))
+        elif self.traits.pointwise and type(tree) is Layout and tree.dtype == torch.bool:
+            # So that `isfinite` holds for stand-ins, and `isnan` does not.
+            truth = bool(self.signature.operator(*map(_miniature, self.args), **self.kwargs))
+        result = _built(tree, tensors, truth)
+        for tensor in self._written() if self.traits.written else ():
+            memory.overwritten(tensor, truth)
+        # How much of a large mask is set, if it is made from even choices, as by `one_hot`.
+        share = marks[0].share if name in ("_to_copy", "clone") and marks[0] else None
+        if name in ("scatter", "scatter_") and marks[1] is EVEN:
+            share = tensors[1].numel() / tensors[0].numel()
+        if share and result.numel() >= memory.LARGE:
+            mark(result.untyped_storage(), Unknown(held=False, even=True, share=share))
+        return result
+
+    def _with_even_choices(self, result: Any) -> Any:
+        indices, scores = tensors_in([result])[-1], self["self"]
+        dim = -1 if self.name == "multinomial" else self["dim"]
+        if dim is not None and scores.dim() and 0 < indices.numel() <= _MOST_CHOICES:
+            along = dim if indices.dim() == scores.dim() else 0
+            memory.spread_evenly(indices, scores.size(dim), along)
+        return result
 
 
 def left_out(op: Operator, args: Sequence[Any]) -> Any:
     """For an extension's kernel, which no dispatch mode sees. It must have a fake kernel."""
-    traits, tensors = traits_of(op), tensors_in(args)
-    marks = [mark_of(tensor.untyped_storage()) for tensor in tensors]
     results = results_of(op, args, {}, any_float=True)
     assert isinstance(results, Results)
     with undispatched():
-        return _left_out(results, traits, args, {}, tensors, marks)
-
-
-def _with_even_choices(result: Any, call: Call) -> Any:
-    indices, scores = tensors_in([result])[-1], call["self"]
-    dim = -1 if call.signature.name == "multinomial" else call["dim"]
-    if dim is not None and scores.dim() and 0 < indices.numel() <= _MOST_CHOICES:
-        memory.spread_evenly(indices, scores.size(dim), dim if indices.dim() == scores.dim() else 0)
-    return result
-
-
-def _has_fake_twin(name: str, tensors: list[torch.Tensor], kwargs: dict[str, Any]) -> bool:
-    device = kwargs.get("device")
-    if device is not None and device.type != "cpu":
-        return False
-    leaves_meta = device is not None and (name.endswith("_like") or name.startswith("new_"))
-    return not any(
-        (t.is_meta and not leaves_meta) or t.is_nested or t.is_quantized for t in tensors
-    )
-
-
-def _written(traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    call = Call(traits.signature, args, kwargs, HOST)
-    return tensors_in([call[name] for name in traits.written])
-
-
-def _computed(
-    traits: Traits,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    unknown: bool,
-    marks: Sequence[Unknown | None] = (),
-) -> Any:
-    result = traits.signature.operator(*args, **kwargs)
-    if not unknown:
-        return result
-    name = traits.signature.name
-    if name in _REPLACE_ALL and marks and not any(marks[1:]):
-        storage = args[0].untyped_storage()
-        if args[0].nbytes == storage.nbytes():
-            mark(storage, None)
-        return result
-    even = bool(marks) and all(it is None or it is EVEN for it in marks)
-    for tensor in tensors_in([result]) + (_written(traits, args, kwargs) if traits.written else []):
-        if (old := mark_of(home := home_of(tensor))) is None or old is EVEN:
-            stays_even = even and (name in _COUNTING or not tensor.is_floating_point())
-            mark(home, EVEN if stays_even else HELD)
-    return result
-
-
-def _without_results(
-    lack: Lack,
-    traits: Traits,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    tensors: list[torch.Tensor],
-    unknown: bool,
-    absent: bool,
-) -> Any:
-    signature = traits.signature
-    if lack is Lack.VIEW or not unknown:
-        return signature.operator(*args, **kwargs)
-    if lack is Lack.SHAPE:
-        call = Call(signature, args, kwargs, HOST)
-        deciding = tensors_in([call["mask"], call["indices"]]) or tensors[:1]
-        masks = [t for t in deciding if t.dtype in (torch.bool, torch.uint8)] or deciding
-        deciding_marks = {mark_of(tensor.untyped_storage()) for tensor in masks} - {None}
-        if absent or deciding_marks - {EVEN}:
-            raise ShapeUnknown
-        if deciding_marks:
-            current().part(UnknownReads).count("shared evenly")
-    elif lack is Lack.NUMBER:
-        if not absent:
-            return reads.number(signature.operator(*args, **kwargs))
-        is_item = signature.name == "_local_scalar_dense"  # `equal` and `allclose` are the others.
-        return reads.number(_miniature(tensors[0]).item() if is_item else True)
-    elif absent and signature.name in UPPER_BOUNDS:
-        raise ShapeUnknown
-    elif absent and not (signature.namespace == "aten" and "sparse" in signature.name):
-        advice = "Give it a fake kernel with torch.library.register_fake, or run with values."
-        raise not_simulated(f"{signature.operator} on a tensor without values", advice)
-    return _computed(traits, args, kwargs, True, [mark_of(home_of(it)) for it in tensors])
+        return Operation(traits_of(op), args, {}).left_out(results.tree)
 
 
 def _miniature(value: Any) -> Any:
@@ -211,38 +213,6 @@ def _miniature(value: Any) -> Any:
         return value.as_strided(shape, shape).clone()
     stand_in = memory.stand_in(value.dtype, unknown is not None and unknown.truth)
     return torch.full(shape, stand_in, dtype=value.dtype, device="cpu")
-
-
-def _left_out(
-    results: Results,
-    traits: Traits,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    tensors: list[torch.Tensor],
-    marks: list[Unknown | None],
-) -> Any:
-    name, truth = traits.signature.name, False
-    tree = results.tree
-    if name in _ONE_DTYPE and len({tensor.dtype for tensor in tensors}) > 1:
-        traits.signature.operator(*map(_miniature, args), **kwargs)
-    elif name in _KEEP_TRUTH:
-        truth = bool(_miniature(tensors[name == "copy_"]))
-    elif traits.pointwise and type(tree) is Layout and tree.dtype == torch.bool:
-        # So that `isfinite` holds for stand-ins, and `isnan` does not.
-        truth = bool(traits.signature.operator(*map(_miniature, args), **kwargs))
-    result = _built(tree, tensors, truth)
-    for tensor in _written(traits, args, kwargs) if traits.written else ():
-        memory.overwritten(tensor, truth)
-    if (share := _share(name, tensors, marks)) and result.numel() >= memory.LARGE:
-        mark(result.untyped_storage(), Unknown(held=False, even=True, share=share))
-    return result
-
-
-def _share(name: str, tensors: list[torch.Tensor], marks: list[Unknown | None]) -> float | None:
-    """How much of a large mask is set, if it is made from even choices, as by `one_hot`."""
-    if name in ("scatter", "scatter_") and marks[1] is EVEN:
-        return tensors[1].numel() / tensors[0].numel()
-    return marks[0].share if name in ("_to_copy", "clone") and marks[0] else None
 
 
 def _built(tree: Any, tensors: list[torch.Tensor], truth: bool) -> Any:

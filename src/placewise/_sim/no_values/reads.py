@@ -26,10 +26,6 @@ from placewise._sim.core.torch_private import undispatched, unseen
 from . import memory
 
 
-def watch() -> None:
-    current().watch(_DirectReads())
-
-
 def install(patches: TorchPatches) -> None:
     patches.wrap(torch._tensor_str, "_str", _print)
     patches.on_undo(_reads_by_line.clear)
@@ -45,7 +41,7 @@ def number(stand_in: Any) -> Any:
     return not stand_in if type(stand_in) is bool else type(stand_in)((0, 1e9, -1e9)[attempt % 3])
 
 
-class _DirectReads(Watcher):
+class DirectReads(Watcher):
     """`tolist`, NumPy and DLPack read memory with no operator that a mode would see."""
 
     def calling(self, name: str, tensors: list[torch.Tensor]) -> None:

@@ -19,7 +19,7 @@ from placewise._errors import NotSimulatedError
 from placewise._patching import Patches
 from placewise._sim.analysis.unknown_reads import UnknownReads
 from placewise._sim.core.machine import current, state
-from placewise._sim.core.placement import home_of, is_wrapper, tensors_in
+from placewise._sim.core.placement import home_of, is_dense, is_wrapper, tensors_in
 from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch import mode_stack
@@ -52,8 +52,8 @@ def install(patches: TorchPatches) -> None:
 
 def _lacks_values(tensor: torch.Tensor) -> bool:
     with unseen():
-        is_dense = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        return is_dense and not is_wrapper(tensor) and memory.mark_of(home_of(tensor)) is not None
+        is_plain = is_dense(tensor) and not tensor.is_quantized
+        return is_plain and not is_wrapper(tensor) and memory.mark_of(home_of(tensor)) is not None
 
 
 # Pickles, which `torch.save` writes. An empty tensor takes the place of each storage. It follows
@@ -82,14 +82,8 @@ def _recipe(tensor: torch.Tensor) -> Any:
             _empties[storage] = empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
         _storages[empty] = weakref.ref(storage)
     view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-    size = C.StorageBase.nbytes(storage)
-    return tensor_without_values, (
-        _empties[storage],
-        size,
-        tensor.dtype,
-        view,
-        tensor.requires_grad,
-    )
+    memory_of = _empties[storage], C.StorageBase.nbytes(storage), tensor.dtype
+    return tensor_without_values, (*memory_of, view, tensor.requires_grad)
 
 
 def tensor_without_values(
