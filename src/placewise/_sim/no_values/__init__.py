@@ -8,7 +8,7 @@ all others.
 import os
 
 from placewise import _dry_run
-from placewise._children import inbox
+from placewise._children import environment
 from placewise._options import Options
 from placewise._sim.analysis.unknown_reads import UnknownReads
 from placewise._sim.core.machine import current
@@ -23,7 +23,7 @@ def install(patches: TorchPatches, options: Options) -> None:
     current().watch(reads.DirectReads())
     if mode.is_installed():  # by an outer simulation
         return
-    kept = filter(None, [os.environ.get(inbox.ADDRESS)])
+    kept = filter(None, [os.environ.get(environment.INBOX)])
     current().part(UnknownReads).scratch = _dry_run.in_this_process(patches, kept)
     for module in (saving, libraries, memory, reads, mode):
         module.install(patches)

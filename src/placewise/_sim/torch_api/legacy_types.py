@@ -36,17 +36,6 @@ _REAL_TYPES: dict[str, Any] = {
     f"{kind.__module__}.{kind.__name__}": kind for kind in torch._tensor_classes
 }
 _RealType = type(torch.FloatTensor)
-_CPP_TYPES = {
-    torch.float16: "c10::Half",
-    torch.bfloat16: "c10::BFloat16",
-    torch.float32: "float",
-    torch.float64: "double",
-    torch.uint8: "unsigned char",
-    torch.int8: "signed char",
-    torch.int16: "short int",
-    torch.int32: "int",
-    torch.int64: "long int",
-}
 
 handles = Handlers()
 
@@ -134,8 +123,11 @@ def _construct(make: Any, index: int, args: tuple[Any, ...], kwargs: dict[str, A
         index = current().index_of(device)
     given = args[0] if args else None
     if isinstance(given, torch.Tensor) and len(args) == 1 and given.device.type != kind:
-        wanted = _options(make(), index)
-        message = f"expected {wanted} (got {_options(given, placement_of(given).index)})"
+        try:  # C++ objects to the meta device in the same words.
+            make(torch.empty(0, dtype=given.dtype, device="meta"))
+        except TypeError as error:
+            text = str(error).replace("device=cpu", f"device={device_at(index)}")
+        message = text.replace("device=meta", f"device={given.device}")
         refuse(Refusal(message, operands_of("data", given), TypeError))
     with suspended():
         result = make(*args, **kwargs)
@@ -145,15 +137,6 @@ def _construct(make: Any, index: int, args: tuple[Any, ...], kwargs: dict[str, A
     if index != HOST and isinstance(given, list | tuple) and not isinstance(given, torch.Size):
         report_copy(result, HOST, index)
     return result
-
-
-def _options(tensor: torch.Tensor, index: int) -> str:
-    dtype = _CPP_TYPES.get(tensor.dtype, str(tensor.dtype).removeprefix("torch."))
-    return (
-        f"TensorOptions(dtype={dtype}, device={device_at(index)}, "
-        "layout=Strided, requires_grad=false (default), pinned_memory=false (default), "
-        "memory_format=(nullopt))"
-    )
 
 
 def _initialise(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> None:

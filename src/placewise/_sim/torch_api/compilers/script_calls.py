@@ -41,14 +41,8 @@ _MEMORY_FORMATS = (  # by their numbers, as in c10/core/MemoryFormat.h
 )
 
 
-def _to(tensor: torch.Tensor, other: torch.Tensor | None = None, **options: Any) -> Any:
-    kept = {name: value for name, value in options.items() if name not in ("layout", "pin_memory")}
-    return tensor.to(**kept) if other is None else tensor.to(other, **kept)
-
-
 # Where TorchScript's operator would ask C++ for a device. They take all but one argument by name.
 _IN_PYTHON: dict[str, Callable[..., Any]] = {
-    "aten::to": _to,
     "aten::tensor": torch.tensor,
     "aten::as_tensor": torch.as_tensor,
     "aten::get_device": operator.methodcaller("get_device"),
@@ -57,7 +51,8 @@ _IN_PYTHON: dict[str, Callable[..., Any]] = {
     **{f"aten::{kind}": operator.methodcaller(kind) for kind in ("cpu", *DEVICE_TYPES)},
     **{f"prim::is_{kind}": operator.attrgetter(f"is_{kind}") for kind in ("cpu", *DEVICE_TYPES)},
 }
-_READ_VALUES = frozenset({"aten::allclose", "aten::equal", "aten::item"})
+# These read values, or move a tensor in an overload that only TorchScript has.
+_ALSO_SIMULATED = frozenset({"aten::allclose", "aten::equal", "aten::item", "aten::to"})
 _parsed = functools.cache(C.parse_schema)
 # What a callback raised. TorchScript would keep only its text.
 _error = ThreadValue[BaseException | None](None)
@@ -169,7 +164,7 @@ def _is_simulated(node: Any) -> bool:
     if not node.schema().startswith(node.kind()):
         return False
     schema = _parsed(node.schema())
-    if schema.name in _IN_PYTHON or schema.name in _READ_VALUES:
+    if schema.name in _IN_PYTHON or schema.name in _ALSO_SIMULATED:
         return True
     # The others are TorchScript's own, for containers and numbers.
     dispatched = C._dispatch_has_kernel(f"{schema.name}.{schema.overload_name}".rstrip("."))

@@ -25,18 +25,13 @@ _KERNELS = """
 
 
 def install(patches: TorchPatches) -> None:
-    def without_cuda_library() -> None:
-        patches.set(sys.modules["bitsandbytes.cuda_specs"], "get_cuda_specs", lambda: None)
+    def replace(module: str, name: str, value: object) -> None:
+        patches.on_import(module, lambda: patches.set(sys.modules[module], name, value))
 
-    def without_cuda_kernels() -> None:
-        patches.set(sys.modules["bitsandbytes.backends.cuda"], "ops", ModuleType("ops"))
-
-    def without_downloads() -> None:  # of a faster kernel for such a CPU
-        patches.set(sys.modules["bitsandbytes.functional"], "has_avx512bf16", lambda: False)
-
-    patches.on_import("bitsandbytes.functional", without_downloads)
-    patches.on_import("bitsandbytes.cuda_specs", without_cuda_library)
-    patches.on_import("bitsandbytes.backends.cuda", without_cuda_kernels)
+    replace("bitsandbytes.cuda_specs", "get_cuda_specs", lambda: None)
+    replace("bitsandbytes.backends.cuda", "ops", ModuleType("ops"))
+    # It would download a faster kernel for such a CPU.
+    replace("bitsandbytes.functional", "has_avx512bf16", lambda: False)
     patches.on_import("bitsandbytes", functools.partial(_stand_in, patches))
 
 
@@ -55,9 +50,8 @@ def _stand_in(patches: TorchPatches) -> None:
 
 
 def _kernel(operator: Any, *args: Any) -> Any:
-    tensors = tensors_in(args)
-    if not current().options.values and _is_left_out(tensors):
-        return _left_out(operator, args)
+    if not current().options.values and (result := _left_out(operator, args)) is not NotImplemented:
+        return result
     with unseen(), undispatched(), guessing(None):
         copies = [it.clone() if isinstance(it, torch.Tensor) else it for it in args]
         result = operator(*copies)
@@ -72,21 +66,16 @@ def _with_out(operator: Any, *args: Any) -> None:
     out.copy_(_kernel(operator, *inputs).view(out.shape))
 
 
-def _is_left_out(tensors: list[torch.Tensor]) -> bool:
-    from placewise._sim.no_values.memory import LARGE, mark_of
-
-    with unseen():
-        return any(it.numel() >= LARGE or mark_of(home_of(it)) for it in tensors)
-
-
 def _left_out(operator: Any, args: tuple[Any, ...]) -> Any:
     """The results of its fake kernel. No column of an 8-bit layer's input counts as an outlier."""
-    from placewise._sim.no_values import operators
+    from placewise._sim.no_values import memory, operators
 
-    finds_outliers = operator is torch.ops.bitsandbytes.int8_vectorwise_quant.default and any(
-        args[1:]
-    )
+    quantizes = operator is torch.ops.bitsandbytes.int8_vectorwise_quant.default
+    finds_outliers = quantizes and any(args[1:])
     with unseen():
+        tensors = tensors_in(args)
+        if not any(it.numel() >= memory.LARGE or memory.mark_of(home_of(it)) for it in tensors):
+            return NotImplemented
         result = operators.left_out(operator, args[:1] if finds_outliers else args)
     return (*result[:2], args[0].new_empty(0, dtype=torch.int64)) if finds_outliers else result
 

@@ -33,7 +33,7 @@ from placewise._sim.core.machine import current, state
 from placewise._sim.core.refusal import refuse
 
 from . import hangs, rules
-from .transport import Exchange, Header, Role, Step, as_plain_memory, check_connection
+from .transport import Exchange, Header, OwnExchange, Role, Step, as_plain_memory, check_connection
 
 # Launchers report the first rank to end, and stop the others. That should be the one at fault.
 _SECONDS_FOR_THE_CULPRIT = 3.0
@@ -67,7 +67,7 @@ class Communicator:
         self.batch: list[Operation] | None = None  # while coalescing
         self.used: list[int] = []  # the GPUs on which a collective has succeeded
         self.turns: Counter[tuple[int, Role]] = Counter()
-        self.abandoned: list[Exchange] = []  # gloo stalls on a buffer that is freed in mid-message
+        self.abandoned: list[object] = []  # gloo stalls on a buffer that is freed in mid-message
         self._pending: list[Operation] = []
         self._store = store
         # By the peer whose plain sends and receives run on it, or `None` for the group's own.
@@ -76,7 +76,7 @@ class Communicator:
         )
         self._launches_to_post = 0
         self._connected: set[tuple[int, Role]] = set()  # where a message has got through
-        self._to_self: dict[int, Operation] = {}  # by turn, until its counterpart is started
+        self.to_self: dict[Any, Any] = {}
         self._starting = threading.Lock()
         self.last_calls: dict[int, str] = {}  # by peer
         _communicators.add(self)
@@ -107,8 +107,6 @@ class Communicator:
             with self._starting:
                 operation.start()
                 self._pending.append(operation)
-                if not operation.is_collective and operation.peers == [self.rank]:
-                    self._pair_with_self(operation)
         state.operations += 1
         if operation.is_collective and index is not None and index not in self.used:
             self.finish(operation)  # NCCL makes a communicator for a new GPU, and waits for it.
@@ -152,13 +150,6 @@ class Communicator:
                 self._streams.clear()
                 hangs.queued_for_ever(self._store, self.rank, self.names, [])
                 refuse(rules.queued_for_ever(table))
-
-    def _pair_with_self(self, operation: "Operation") -> None:
-        turn = self.turns[self.rank, operation.step.role]
-        if (other := self._to_self.pop(turn, None)) is None:
-            self._to_self[turn] = operation
-        else:
-            operation.twin, other.twin = other.own_end, operation.own_end
 
     def wait(self, operation: "Operation") -> None:
         """Hold back the current stream. Only a send, which has no output, lets the host go on.
@@ -236,16 +227,13 @@ class Operation:
         self.error: BaseException | None = None
         self._operands = operands
         self._payloads = step.payloads()
-        self.exchanges: dict[int, Exchange] = {}
+        self.exchanges: dict[int, Exchange | OwnExchange] = {}
         self._turns: dict[int, int] = {}
         self._done = False
         self._completing = threading.Lock()
         site = user_site()
         gpu = None if index is None else current().visible()[index]
         self._header = Header(step.call, where(site) if site else "", _node(), gpu)
-        self.own_end = self._end_for(communicator.rank)
-        # What this rank gets from itself: in a collective its own part, else a send of its own.
-        self.twin = self.own_end if self.is_collective else None
 
     def _end_for(self, peer: int) -> tuple[Header, torch.Tensor]:
         payload = self._payloads.get(peer, torch.empty(0, dtype=torch.uint8))
@@ -253,13 +241,14 @@ class Operation:
         return self._header._replace(sending=len(payload), expecting=expecting), payload
 
     def start(self) -> None:
-        communicator, role = self.communicator, self.step.role
+        own, role = self.communicator, self.step.role
         for peer in self.peers:
-            communicator.turns[peer, role] += 1
-            self._turns[peer] = communicator.turns[peer, role]
-            if peer != communicator.rank:
-                given = communicator.gloo, peer, role, self._turns[peer]
-                self.exchanges[peer] = self._reach(peer, Exchange, *given, *self._end_for(peer))
+            own.turns[peer, role] = self._turns[peer] = own.turns[peer, role] + 1
+            given = role, self._turns[peer], *self._end_for(peer)
+            if peer == own.rank:
+                self.exchanges[peer] = OwnExchange(own.to_self, *given)
+            else:
+                self.exchanges[peer] = self._reach(peer, Exchange, own.gloo, peer, *given)
 
     def calls(self, own: bool) -> list[str]:
         """The names of its calls to other ranks, or else of their counterparts."""
@@ -277,9 +266,7 @@ class Operation:
 
     def is_ready(self) -> bool:
         """Whether every peer has made its call, so that completing would not wait for one."""
-        if self.communicator.rank in self.peers and self.twin is None:
-            return self._done
-        return all(exchange.is_answered() for exchange in list(self.exchanges.values()))
+        return not self._absent()
 
     def complete(self, timeout: timedelta) -> None:
         with self._completing:
@@ -289,7 +276,8 @@ class Operation:
                 return
             try:
                 self._judge(self._headers(timeout))
-                self.step.deliver(self._arrivals(timeout))
+                arriving = self.exchanges.items()
+                self.step.deliver({p: self._reach(p, it.payload, timeout) for p, it in arriving})
             except BaseException as error:
                 self.error = error
                 self.communicator.abandoned += self.exchanges.values()
@@ -299,21 +287,19 @@ class Operation:
                 self.exchanges, self._payloads = {}, {}
 
     def _headers(self, timeout: timedelta) -> dict[int, Header]:
-        if not hangs.wait_until(lambda: not self._absent(), timeout.total_seconds(), self._look):
+        if self.communicator.rank in self._absent():
+            refuse(rules.unmatched_with_self(self.step.role))
+        if not hangs.wait_until(self.is_ready, timeout.total_seconds(), self._look):
             for peer in self._absent()[:1]:
                 milliseconds = timeout // timedelta(milliseconds=1)
                 refuse(rules.timed_out(self.step.call, self.communicator.names[peer], milliseconds))
         headers = {p: self._reach(p, it.header, timeout) for p, it in self.exchanges.items()}
         for peer, header in headers.items():
             self.communicator.last_calls[peer] = hangs.called(header.call, header.site)
-        if self.twin is not None:
-            headers[self.communicator.rank] = self.twin[0]
-        elif self.communicator.rank in self.peers:
-            refuse(rules.unmatched_with_self(self.step.role))
         return headers
 
     def _absent(self) -> list[int]:
-        return [peer for peer, exchange in self.exchanges.items() if not exchange.is_answered()]
+        return [peer for peer, it in list(self.exchanges.items()) if not it.is_answered()]
 
     def _post(self) -> dict[int, hangs.Waiting | None]:
         own, role = self.communicator, self.step.role.counterpart
@@ -357,10 +343,6 @@ class Operation:
         for peer, header in headers.items():
             own = self._end_for(peer)[0]
             refuse(rules.disagreement(own, names[rank], header, names[peer], table))
-
-    def _arrivals(self, timeout: timedelta) -> dict[int, torch.Tensor]:
-        arrivals = {p: self._reach(p, it.payload, timeout) for p, it in self.exchanges.items()}
-        return arrivals | ({self.communicator.rank: self.twin[1]} if self.twin else {})
 
     def _reach(self, peer: int, action: Callable[..., Any], *args: Any) -> Any:
         """gloo raises a plain `RuntimeError` both for a timeout and for a closed connection."""

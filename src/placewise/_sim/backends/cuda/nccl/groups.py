@@ -226,26 +226,17 @@ def _seeing_allocations(parameters: list[torch.Tensor]) -> Any:
     return exactly(source, judging=False) if source and current().watchers else nullcontext()
 
 
-# DTensor reaches past its local tensors for the shapes of results, and for randomness.
+# DTensor reaches past its local tensors for randomness.
 
 
 def _install_for_dtensor(patches: TorchPatches) -> None:
-    from torch.distributed.tensor import _dispatch, _op_schema, _random
+    from torch.distributed.tensor import _dispatch, _random
 
-    patches.wrap(_op_schema, "_rebuild_tensor_from_dtensor_meta", _fake_on_cpu)
     patches.wrap(_random._PhiloxState, "__init__", _as_seed_and_offset)
     patches.wrap(_random.OffsetBasedRNGTracker, "_distribute_region", _with_gpu_generator)
     if operator := getattr(_dispatch, "run_dtensor_rng_op", None):
         # A higher-order operator for tracing's sake, whose one kernel is for CUDA and in Python.
         patches.set(_dispatch, "run_dtensor_rng_op", operator.py_kernels[C.DispatchKey.CUDA])
-
-
-def _fake_on_cpu(original: Any, spec: Any) -> Any:
-    """Each operator is tried on fake tensors first. Fake CUDA ones need CUDA's device guard."""
-    meta = spec.tensor_meta
-    if meta is None or spec.mesh.device_type != "cuda":
-        return original(spec)
-    return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="cpu")
 
 
 def _with_gpu_generator(

@@ -103,6 +103,19 @@ class Exchange:
         return self._received
 
 
+class OwnExchange:
+    """A rank's exchange with itself. `posted` has its messages that are yet to be received."""
+
+    def __init__(
+        self, posted: dict[Any, Any], role: Role, turn: int, header: Header, payload: Tensor
+    ) -> None:
+        posted[role, turn] = header, payload
+        key = role.counterpart, turn
+        self.is_answered = lambda: key in posted
+        self.header = lambda timeout: posted[key][0]
+        self.payload = lambda timeout: posted.pop(key)[1]
+
+
 def check_connection(gloo: Any, peer: int) -> None:
     """gloo refuses to receive from a rank that has gone. Nothing is ever sent with this tag."""
     gloo.recv([torch.empty(1, dtype=torch.uint8)], peer, _TAGS - 1)
