@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import placewise as pw
-from placewise._sim.backends.mps.dtypes import CASTS
+from placewise._sim.backends.mps.backend import CASTS
 
 MPS = torch.device("mps", 0)
 

@@ -14,16 +14,16 @@ from placewise._sim.analysis.unknown_reads import UnknownReads
 from placewise._sim.core.machine import current
 from placewise._sim.core.stand_ins import TorchPatches
 
-from . import libraries, memory, mode, ranks, reads, saving
+from . import libraries, memory, operators, ranks, reads, saving
 
 
 def install(patches: TorchPatches, options: Options) -> None:
     if options.ranks is not None:
         ranks.install(patches, options.ranks, options.gpus)
     current().watch(reads.DirectReads())
-    if mode.is_installed():  # by an outer simulation
+    if operators.is_installed():  # by an outer simulation
         return
     kept = filter(None, [os.environ.get(environment.INBOX)])
     current().part(UnknownReads).scratch = _dry_run.in_this_process(patches, kept)
-    for module in (saving, libraries, memory, reads, mode):
+    for module in (saving, libraries, memory, reads, operators):
         module.install(patches)

@@ -1,21 +1,47 @@
-"""Running one operator: for real if it is small, and else by making results without values."""
+"""The dispatch mode that leaves kernels out. It is the last before them, in every thread.
+
+An operator runs for real if it is small. Otherwise its results are made without values.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from placewise._sim.analysis.unknown_reads import UnknownReads
 from placewise._sim.core.call import Call
-from placewise._sim.core.machine import current, not_simulated
-from placewise._sim.core.placement import HOST, home_of, is_dense, surroundings, tensors_in
+from placewise._sim.core.machine import current, not_simulated, state
+from placewise._sim.core.placement import (
+    HOST,
+    home_of,
+    is_dense,
+    is_wrapper,
+    surroundings,
+    tensors_in,
+)
 from placewise._sim.core.schema import Signature, signature_of
-from placewise._sim.core.torch_private import C, Operator, has_kernel, undispatched
+from placewise._sim.core.stand_ins import TorchPatches
+from placewise._sim.core.torch_private import (
+    C,
+    Operator,
+    dispatch_depth,
+    dispatch_mode_at,
+    faking,
+    has_kernel,
+    pop_dispatch_mode,
+    push_dispatch_mode,
+    resolve_lazy_views,
+    undispatched,
+    unseen,
+)
+from placewise._sim.dispatch import mode_stack
 
-from . import memory, reads
+from . import memory, ranks, reads
 from .memory import EVEN, HELD, Unknown, mark, mark_of
-from .results import UPPER_BOUNDS, Given, Lack, Layout, Results, results_of
+from .results import OFTEN_EXACT, UPPER_BOUNDS, Given, Lack, Layout, Results, results_of
 
 # These change which memory a tensor has, or ask about it, and touch none.
 _LEAVE_VALUES = frozenset(
@@ -49,7 +75,7 @@ class Traits(NamedTuple):
 
 
 @functools.cache
-def traits_of(op: Operator) -> Traits:
+def _traits_of(op: Operator) -> Traits:
     signature = signature_of(op)
     name, pointwise = signature.name, torch.Tag.pointwise in op.tags
     changes_view = torch.Tag.inplace_view in op.tags and not name.startswith("resize_")
@@ -67,7 +93,7 @@ def traits_of(op: Operator) -> Traits:
     )
 
 
-class Operation(Call):
+class _Operation(Call):
     """A call that reads or writes values. Run it below the dispatch mode."""
 
     __slots__ = ("is_sparse", "marks", "name", "tensors", "traits")
@@ -83,7 +109,6 @@ class Operation(Call):
         self.marks = [None] * len(marks) if self.name in _READ_NO_VALUES else marks
 
     def run(self) -> Any:
-        """The result, or `Lack.SHAPE` if it needs an upper bound."""
         name, marks = self.name, self.marks
         unknown = any(marks)
         absent = unknown and any(it is not None and not it.held for it in marks)
@@ -152,7 +177,7 @@ class Operation(Call):
             masks = [t for t in deciding if t.dtype in (torch.bool, torch.uint8)] or deciding
             deciding_marks = {mark_of(home_of(tensor)) for tensor in masks} - {None}
             if absent or deciding_marks - {EVEN}:
-                return Lack.SHAPE
+                return self._at_upper_bound()
             if deciding_marks:
                 current().part(UnknownReads).count("shared evenly")
         elif lack is Lack.NUMBER:
@@ -161,11 +186,25 @@ class Operation(Call):
             is_item = self.name == "_local_scalar_dense"  # `equal` and `allclose` are the others.
             return reads.number(_miniature(self.tensors[0]).item() if is_item else True)
         elif absent and self.name in UPPER_BOUNDS:
-            return Lack.SHAPE
+            return self._at_upper_bound()
         elif absent and not (self.signature.namespace == "aten" and "sparse" in self.name):
             advice = "Give it a fake kernel with torch.library.register_fake, or run with values."
             raise not_simulated(f"{self.signature.operator} on a tensor without values", advice)
         return self._computed()
+
+    def _at_upper_bound(self) -> Any:
+        bound = UPPER_BOUNDS.get(self.name)
+        if bound is None or self.signature.outputs:
+            what = f"{self.signature.operator} on unknown values, which decide its result's shape"
+            raise not_simulated(what, "Give the size, where it takes one, or run with values.")
+        if self.name not in OFTEN_EXACT:
+            is_even = self.name == "nonzero" and self.marks[0] and self.marks[0].share
+            current().part(UnknownReads).count("shared evenly" if is_even else "largest shape")
+        with _again():
+            result = bound(self)
+        for tensor in tensors_in([result]):
+            memory.overwritten(tensor)
+        return result
 
     def left_out(self, tree: Any) -> Any:
         name, tensors, marks, truth = self.name, self.tensors, self.marks, False
@@ -201,7 +240,7 @@ def left_out(op: Operator, args: Sequence[Any]) -> Any:
     results = results_of(op, args, {}, any_float=True)
     assert isinstance(results, Results)
     with undispatched():
-        return Operation(traits_of(op), args, {}).left_out(results.tree)
+        return _Operation(_traits_of(op), args, {}).left_out(results.tree)
 
 
 def _miniature(value: Any) -> Any:
@@ -228,3 +267,94 @@ def _built(tree: Any, tensors: list[torch.Tensor], truth: bool) -> Any:
         items = [_built(item, tensors, truth) for item in tree]
         return items if kind is list else tuple(items)
     return tree
+
+
+class _NoValues(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        machine = state.machine
+        if machine is None or machine.options.values or faking():
+            return op(*args, **kwargs)
+        if types and any(map(is_wrapper, tensors_in((*args, *kwargs.values())))):
+            return NotImplemented
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        resolve_lazy_views()
+        traits = _traits_of(op)
+        with unseen():
+            if traits.by_parts and not any(t.is_nested for t in tensors_in(args)):
+                with _again():
+                    return op._op_dk(C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            if traits.reads_nothing:
+                return op._op(*args, **kwargs)
+            if traits.collective:
+                return _collective(traits, args, kwargs)
+            return _Operation(traits, args, kwargs).run()
+
+
+# Set here, since torch wraps one found in the class body in a guard that imports `torch._dynamo`.
+_NoValues.__torch_dispatch__ = _NoValues.dispatch  # type: ignore[method-assign,assignment]
+_mode = _NoValues()
+
+
+@contextmanager
+def _again() -> Iterator[None]:
+    """Let the mode see what its own handler calls."""
+    push_dispatch_mode(_mode)
+    try:
+        yield
+    finally:
+        pop_dispatch_mode()
+
+
+def _collective(traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    op = traits.signature.operator
+    keys = C.DispatchKeySet(C.DispatchKey.CPU)
+    if has_kernel(op, "BackendSelect"):  # The simulated back end chooses there.
+        keys = keys.add(C.DispatchKey.BackendSelect)
+    with _again():
+        result = op.redispatch(keys, *args, **kwargs)
+    # The operators of c10d write to their first argument, and the functional ones return.
+    in_place = traits.signature.namespace == "c10d"
+    outputs = tensors_in([args[0] if in_place else result])
+    alone = current().options.ranks is not None
+    lacks_terms = alone and "reduce" in traits.signature.name
+    if lacks_terms or any(memory.mark_of(home_of(tensor)) for tensor in tensors_in(args)):
+        for tensor in outputs:
+            memory.overwritten(tensor)
+    if alone and in_place and type(result) is tuple:
+        return result[0], ranks.finished(outputs)
+    return result
+
+
+def _stack() -> list[Any]:
+    modes = (dispatch_mode_at(level) for level in range(dispatch_depth()))
+    return [mode for mode in modes if not hasattr(mode, "_mode_key")]  # torch's own go apart.
+
+
+def _restack(with_ours: bool) -> None:
+    others = [mode for mode in _stack() if mode is not _mode]
+    for _ in _stack():
+        pop_dispatch_mode()
+    for mode in [_mode, *others] if with_ours else others:
+        push_dispatch_mode(mode)
+
+
+def is_installed() -> bool:
+    return _restack in mode_stack.followers
+
+
+def install(patches: TorchPatches) -> None:
+    def undo() -> None:
+        mode_stack.followers[:] = [it for it in mode_stack.followers if it is not _restack]
+        _restack(with_ours=False)
+
+    patches.on_undo(undo)
+    mode_stack.followers.append(_restack)
+    _restack(with_ours=True)

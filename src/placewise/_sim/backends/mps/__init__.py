@@ -2,12 +2,11 @@
 
 from placewise._sim.core.stand_ins import TorchPatches
 
-from . import driver, dtypes, fallback, limits
-from .backend import Mps
+from . import backend, driver, fallback, limits
 
-BACKEND = Mps()
+BACKEND = backend.Mps()
 
 
 def install(patches: TorchPatches) -> None:
-    for module in (driver, dtypes, fallback, limits):
+    for module in (driver, backend, fallback, limits):
         module.install(patches)
