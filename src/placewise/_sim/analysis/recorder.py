@@ -1,13 +1,11 @@
 """All that one simulation finds out in one process."""
 
 import os
-import sys
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from placewise._errors import not_simulated_behind
 from placewise._report import Report
 from placewise._report.rows import EXPECTED, LIMIT, Gap, UnknownRead, Wait
 from placewise._sim.core.frames import described
@@ -79,9 +77,8 @@ class Recorder:
         return Report(errors=errors, gaps=self._gaps(), choices=self._choices.rows(Wait))
 
     def _gaps(self) -> list[Gap]:
-        fatal = not_simulated_behind(getattr(sys, "last_value", None))
         gaps = [
-            Gap(*described(line), count, LIMIT, text, fatal=text.partition("\n")[0] in fatal)
+            Gap(*described(line), count, LIMIT, text)
             for (line, text), count in list(self._machine.not_simulated.items())
         ]
         remarks = sorted(self._machine.stand_ins)
