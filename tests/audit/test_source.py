@@ -2,7 +2,7 @@
 
 import pytest
 
-from placewise._audit import source
+from placewise._audit import meaning
 from placewise._report.rows import AUDITED, Error
 from placewise._report.terminal import annotations
 
@@ -24,7 +24,7 @@ from placewise._report.terminal import annotations
 )
 def test_a_docstring_may_say_that_a_function_is_for_the_cpu(write, docstring, expected):
     file = write("module.py", f"def f(x):\n    {docstring!r}")
-    assert source.says_cpu_only(str(file), 1) == expected
+    assert meaning.says_cpu_only(str(file), 1) == expected
 
 
 def test_the_comment_covers_a_whole_statement_or_function(write):
@@ -38,7 +38,7 @@ def test_the_comment_covers_a_whole_statement_or_function(write):
             c = 3
     """
     file = str(write("module.py", text))
-    assert [line for line in range(1, 8) if source.is_ignored(file, line)] == [1, 2, 4, 5, 6]
+    assert [line for line in range(1, 8) if meaning.is_ignored(file, line)] == [1, 2, 4, 5, 6]
 
 
 def test_factories_are_known_by_any_imported_name(write):
@@ -50,7 +50,10 @@ def test_factories_are_known_by_any_imported_name(write):
             th.zeros(1)
             count(3)
     """
-    assert sorted(call.lineno for call in source.factories(str(write("module.py", text)))) == [5, 6]
+    assert sorted(call.lineno for call in meaning.factories(str(write("module.py", text)))) == [
+        5,
+        6,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,7 @@ def test_factories_are_known_by_any_imported_name(write):
     ],
 )
 def test_a_module_is_not_taken_for_tests_by_its_name_alone(write, text, expected):
-    assert source.is_test_file(str(write("test_it.py", text))) == expected
+    assert meaning.is_test_file(str(write("test_it.py", text))) == expected
 
 
 def test_an_annotation_is_one_command_whatever_the_text_holds():

@@ -8,7 +8,6 @@ never on the clock, so the replays can run beside the program.
 import contextlib
 import functools
 import inspect
-import re
 import resource
 import shutil
 import signal
@@ -38,8 +37,8 @@ from placewise._sim.core.torch_private import (
     unseen,
 )
 
+from . import meaning, source
 from . import results as why
-from . import source
 from .calls import Call, Contents
 from .fork import Finish, Fork, Patience
 from .history import Held, Histories, ImportTime
@@ -58,18 +57,6 @@ _PROTOCOL = frozenset(
     __torch_dispatch__ __tensor_flatten__ __tensor_unflatten__ __exit__ _apply setup_context
     _load_from_state_dict _save_to_state_dict <genexpr> <listcomp> <dictcomp> <setcomp>
     """.split()
-)
-# Names of what needs a tensor on the CPU or gives one, whatever the default device.
-_OF_THE_CPU = frozenset(
-    "cpu numpy np scipy from_numpy Generator FloatTensor LongTensor Tensor".split()
-)
-# With those, the names in code that is replayed however large the suite.
-_RISKY = _OF_THE_CPU | frozenset(
-    """cuda mps is_cuda to type type_as array double float64 sample rsample apply_ map_ nn
-    distributions""".split()
-)
-_FILES = re.compile(
-    r"(^|_)(open|save|load|dump|(mk|make)dirs?|pretrained)(?!_state_dict)(_|$)|File"
 )
 _MOST_READ = 24  # calls of a function in a test. Later ones are replayed only if new code ran.
 _MOST_RETRIES = 2  # of code whose replay did not check it in full
@@ -227,7 +214,7 @@ class Auditor:
             return True
         self._context.import_time.update()
         names = self._context.import_time.names | (contents.plain if contents else set())
-        return any(_is_risky(code) or not names.isdisjoint(code.co_names) for code in codes)
+        return any(meaning.is_risky(code) or not names.isdisjoint(code.co_names) for code in codes)
 
     def _fork(self, running: _Running) -> None:
         def work(machine: Options, order: Order, finish: Finish) -> Answer:
@@ -252,7 +239,7 @@ class Auditor:
         covered = self._under_default if reason == why.NOTHING_TO_MOVE else self._covered
         is_new_code = not sites.keys() <= covered.keys()
         if reason == why.NOTHING_TO_MOVE:
-            is_wanted = is_new_code and any(map(_mixes_defaults, codes))
+            is_wanted = is_new_code and any(map(meaning.mixes_defaults, codes))
         else:
             is_wanted = not reason and (is_new_code or bool(self._new_kinds(running)))
         if is_wanted and not running.forks:
@@ -276,7 +263,7 @@ class Auditor:
         call, histories = running.call, self._context.histories
         if running.kept is not call:
             histories.add(call, running.kept, running.held, result, sites)
-        is_own = any(map(_names_files, codes)) or bool(
+        is_own = any(map(meaning.names_files, codes)) or bool(
             running.contents and running.contents.has_paths
         )
         for history in filter(None, map(histories.of, (call.receiver, result))) if is_own else ():
@@ -290,7 +277,7 @@ class Auditor:
         lines = frozenset(file_and_line((code, at)) for (_, at), code in sites.items() if at)
         args, kwargs = running.call.split()
         given: dict[Any, Any] = {**dict(enumerate(args, -len(args))), **kwargs}
-        left = source.kept_on_the_cpu(source.spot_of(*running.caller)) if running.caller else []
+        left = meaning.kept_on_the_cpu(source.spot_of(*running.caller)) if running.caller else []
         errors = self._results.errors
         return Order(
             # Making an object again may take as long as any call has.
@@ -299,8 +286,8 @@ class Auditor:
             lines=None if self._options.thorough else lines,
             uses_files=False,
             is_new_code=False,
-            mixes_defaults=any(map(_mixes_defaults, codes)),
-            caches=frozenset().union(*(source.caches_filled(*_first_line(it)) for it in codes)),
+            mixes_defaults=any(map(meaning.mixes_defaults, codes)),
+            caches=frozenset().union(*map(meaning.caches_filled, codes)),
             left=tuple(id(given[it]) for it in left if type(given.get(it)) is torch.Tensor),
             settled=frozenset(it.cause for it in errors if it.edits or it.count >= _MOST_SEARCHES),
         )
@@ -353,32 +340,6 @@ class Auditor:
             self._kinds.pop(skipped.subject, None)
             for site in key - results.checked.keys():
                 self._covered.pop(site, None)
-
-
-def _first_line(code: CodeType) -> tuple[str, int]:
-    return code.co_filename, code.co_firstlineno
-
-
-@functools.cache
-def _is_risky(code: CodeType) -> bool:
-    return (
-        not _RISKY.isdisjoint(code.co_names)
-        or "device" in code.co_varnames
-        or any(type(it) is str and it.startswith(("cpu", "cuda", "mps")) for it in code.co_consts)
-        or source.makes_unplaced_tensor(*_first_line(code))
-        or bool(source.caches_filled(*_first_line(code)))
-    )
-
-
-@functools.cache
-def _mixes_defaults(code: CodeType) -> bool:
-    names = set(code.co_names)
-    return bool(names & _OF_THE_CPU and names & (source.FACTORIES - _OF_THE_CPU))
-
-
-@functools.cache
-def _names_files(code: CodeType) -> bool:
-    return any(map(_FILES.search, code.co_names))
 
 
 def _obstacle(call: Call) -> str:

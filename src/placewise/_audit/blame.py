@@ -29,7 +29,7 @@ from placewise._sim.core.placement import HOST, How, Placement, tag_of
 from placewise._sim.core.refusal import error_of, fix_for, headline, refusal_behind
 from placewise._sim.core.torch_private import unseen
 
-from . import source
+from . import meaning, source
 from .calls import is_device, tensors_of
 from .moving import Mover
 from .package import Packages
@@ -139,7 +139,7 @@ class Judge:
     def __call__(self, refusal: Refusal) -> None:
         stack = [(it.f_code, it.f_lasti) for it in user_frames() if it not in self.outer]
         found = dict(self._judge(refusal, stack))
-        if found and any(source.may_be_caught(*file_and_line(site)) for site in stack):
+        if found and any(meaning.may_be_caught(*file_and_line(site)) for site in stack):
             # Whether it is a bug depends on the handler, so the error has to be a real one.
             error = error_of(refusal, "placewise: raised by a simulated GPU.")
             vars(error)["_placewise_findings"] = found
@@ -214,7 +214,7 @@ class Judge:
         own = list(filter(self.is_own, stack))
         for key, cause, lines, fix, site, made in causes:
             involved = map(file_and_line, [*own, made] if made else own)
-            if any(source.is_ignored(*line) for line in (cause, *involved)):
+            if any(meaning.is_ignored(*line) for line in (cause, *involved)):
                 continue
             lines += [f"Likely fix: {wording.inert(fix.text)}."] if fix else []
             error = Error(
@@ -258,7 +258,9 @@ class Judge:
             return None
         if found and found[0].role is Role.ATTRIBUTE and line in self.run:
             found = None  # This very call has made it, so `.to()` could not have helped.
-        is_indirect = site and not fix and source.takes_device_from_elsewhere(source.spot_of(*site))
+        is_indirect = (
+            site and not fix and meaning.takes_device_from_elsewhere(source.spot_of(*site))
+        )
         is_chosen = operand.index == HOST and origin.how in (How.MADE, How.MOVED)
         if is_chosen and is_indirect and not self.mover.stale:
             return None  # It may be a setting, which a user with a GPU would have changed.
@@ -267,9 +269,9 @@ class Judge:
         if found and not fix and (holding := found[0]).role is not Role.REGISTERED:
             key = holding.culprit  # A list is one mistake.
             number = source.assignment_of(*line, holding.culprit.rpartition(".")[2])
-            if number and source.is_ignored(line[0], number):
+            if number and meaning.is_ignored(line[0], number):
                 return None
-            if holding.role is Role.ATTRIBUTE and source.registers(*line):
+            if holding.role is Role.ATTRIBUTE and meaning.registers(*line):
                 # It is computed from a tensor that does move.
                 tag = tag_of(holding.tensor)
                 if number:

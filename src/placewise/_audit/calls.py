@@ -20,7 +20,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from . import source
+from . import meaning, source
 
 LEAVES = (
     *(str, bytes, int, float, type, type(None), types.ModuleType),
@@ -137,7 +137,7 @@ class Call:
     def variants(self) -> Iterator[tuple[str, Any]]:
         """Other values that its arguments could have: defaults, flags and the strings it names."""
         code, given = self.inner_code, self.named()
-        function = source.function_at(code.co_filename, code.co_firstlineno)
+        function = source.function_of(code)
         tests = [it for it in ast.walk(function or ast.Pass()) if isinstance(it, ast.Compare)]
         for parameter, default in source.parameters(function):
             name, values = parameter.arg, list(self._literals(parameter.annotation))
@@ -201,7 +201,7 @@ class Contents:
             self._add(name, value, 0)
         # The watcher does not see a branch that has operators and no call.
         code = call.inner_code
-        for name, number in source.thresholds(code.co_filename, code.co_firstlineno):
+        for name, number in meaning.thresholds(code):
             if type(value := call.arguments.get(name)) in (int, float):
                 self.kinds.add((name, number, value == number, value < number))  # type: ignore[operator]
 

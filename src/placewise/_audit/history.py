@@ -15,7 +15,7 @@ from torch import nn
 
 from placewise._sim.core.frames import Line
 
-from . import source
+from . import meaning
 from .calls import MODULES_OWN, Call, blank, fields
 from .package import Packages
 from .watcher import Sites
@@ -197,7 +197,7 @@ class ImportTime:
                     line = file, function.__code__.co_firstlineno
                     self._defaults += [(each, line, name) for each in _tensors(parameter.default)]
         if any(map(_tensors, values)):
-            for (*path, name), number in source.constants(file):
+            for (*path, name), number in meaning.constants(file):
                 scope = functools.reduce(lambda outer, key: getattr(outer, key, None), path, module)
                 self.names.add(name)
                 self._constants.append((scope, name, (file, number)))

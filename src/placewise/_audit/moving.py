@@ -34,7 +34,7 @@ from placewise._sim.core.placement import (
 from placewise._sim.core.refusal import refusal_behind, remember_source
 from placewise._sim.core.torch_private import unseen
 
-from . import source
+from . import meaning
 from .calls import LEAVES, SEQUENCES, Call, blank, fields, is_device, members, tensors_of
 from .history import Histories, History
 from .package import Packages
@@ -98,7 +98,7 @@ class Mover:
             self._leave_alone(call.receiver)
         # A tensor that stands in for a list or an array may be one that belongs on the CPU.
         code, named = call.inner_code, call.named()
-        for name in source.takes_no_tensor(code.co_filename, code.co_firstlineno):
+        for name in meaning.takes_no_tensor(code):
             if isinstance(value := named.get(name), torch.Tensor):
                 self._tensor(value, self._guess, _no_twin)
                 self._not_given.add(id(value))

@@ -12,7 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType, ModuleType
 
-from . import source
+from . import meaning
 
 _ALWAYS_TESTS = frozenset({"test", "tests", "conftest"})
 _MAYBE_TESTS = re.compile(r"(test_.*|.*_tests?)\.py")
@@ -79,7 +79,7 @@ class Packages:
 
 
 def _has_tests(file: str) -> bool:
-    return bool(_MAYBE_TESTS.fullmatch(os.path.basename(file))) and source.is_test_file(file)
+    return bool(_MAYBE_TESTS.fullmatch(os.path.basename(file))) and meaning.is_test_file(file)
 
 
 def _places(name: str) -> list[str]:

@@ -22,7 +22,7 @@ from placewise._sim.core.machine import current
 from placewise._sim.core.placement import HOST, How, Placement, place, tag_of
 from placewise._sim.core.torch_private import unseen
 
-from . import source
+from . import meaning, source
 from .blame import Callers, Judge, constructor_of, is_installed
 from .calls import LEAVES, Call, members, tensors_of
 from .history import Histories, ImportTime
@@ -223,15 +223,15 @@ class Replay:
         code, switches = self._call.inner_code, self._mover.switches
         if self._is_advisory:
             return "only if a tensor that describes the module is there"
-        if source.says_cpu_only(code.co_filename, code.co_firstlineno):
+        if meaning.says_cpu_only(code.co_filename, code.co_firstlineno):
             return "its docstring asks for CPU tensors"
-        if switches and any(source.branches_on(*line, switches) for line in self._answer.lines):
+        if switches and any(meaning.branches_on(*line, switches) for line in self._answer.lines):
             return f"it has read {min(switches)}=False"
         return ""
 
     def _note(self, text: str, line: Line) -> Note | None:
         note = Note(*described(line), 1, f"{self._call.name} {text}")
-        return None if source.is_ignored(*line) else note
+        return None if meaning.is_ignored(*line) else note
 
     def _add_note(self, text: str, line: Line) -> None:
         self._answer.notes += filter(None, [self._note(text, line)])

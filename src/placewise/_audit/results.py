@@ -22,7 +22,7 @@ from placewise._report.rows import (
     PassedOver,
 )
 
-from . import source
+from . import meaning, source
 from .package import Packages
 from .source import Spot
 
@@ -137,7 +137,7 @@ class Results:
         """Such as `x = torch.zeros(n) if x is None else x`."""
         for file in {file for file, _ in lines}:
             calls = (
-                it for it in source.factories(file) if source.end_of(file, it) not in self._spots
+                it for it in meaning.factories(file) if source.end_of(file, it) not in self._spots
             )
             yield from ((file, call.lineno) for call in calls)
 
@@ -158,13 +158,15 @@ def concluded(report: Report) -> Report:
     """The merged report of all processes, with what can be told only from the whole."""
     audit = report.audit
     assert audit is not None
-    makers = {(file, it.lineno): it for file in audit.sources for it in source.factories(file)}
+    makers = {(file, it.lineno): it for file in audit.sources for it in meaning.factories(file)}
     reached = {(f, n) for files in audit.reached.values() for f in files for n in files[f]}
-    unreached = {it: source.suspicion(it[0], makers[it]) for it in sorted(makers.keys() - reached)}
+    unreached = {it: meaning.suspicion(it[0], makers[it]) for it in sorted(makers.keys() - reached)}
     text = "was never reached, and seems to mix a CPU tensor with an argument that may be on a GPU"
-    likely = (it for it, rank in unreached.items() if rank == 2 and not source.is_ignored(*it))
+    likely = (it for it, rank in unreached.items() if rank == 2 and not meaning.is_ignored(*it))
     notes = [
-        Note(*_entry(*it), 1, f"This line {text}") for it in likely if not source.says_cpu_only(*it)
+        Note(*_entry(*it), 1, f"This line {text}")
+        for it in likely
+        if not meaning.says_cpu_only(*it)
     ]
     causes = {(os.path.realpath(it.cause_line[0]), it.cause_line[1]) for it in report.errors}
     reasons: dict[str, PassedOver] = {}

@@ -1,4 +1,4 @@
-"""What the text of a package says: where tensors are made, and what its authors expect."""
+"""Finding statements, expressions and names in a package's files. `meaning` judges them."""
 
 import ast
 import functools
@@ -6,35 +6,10 @@ import itertools
 import linecache
 import re
 import warnings
-from collections.abc import Collection, Iterator
 from types import CodeType
 from typing import NamedTuple
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
-
-_IGNORE = re.compile(r"#\s*placewise\s*:\s*ignore\b", re.IGNORECASE)
-# torch's functions whose result takes no device from another tensor.
-FACTORIES = frozenset(
-    """
-    tensor as_tensor asarray from_numpy frombuffer scalar_tensor empty empty_strided zeros ones full
-    eye arange range linspace logspace rand randn randint randperm tril_indices triu_indices
-    fftfreq rfftfreq bartlett_window blackman_window hamming_window hann_window kaiser_window Tensor
-    FloatTensor DoubleTensor HalfTensor LongTensor IntTensor ShortTensor ByteTensor BoolTensor
-    """.split()
-)
-_CPU_ONLY = re.compile(
-    r"""^\W*cpu[- ]only | \b(is|are)\ cpu[- ]only
-    | \bonly\ (\w+\ ){0,3}cpu\b | \b(cpu\ (tensors?|inputs?)|on\ (the\ )?cpu)\ only
-    | \b(must|should|ha(s|ve)\ to|needs?\ to|(expected|assumed|required)\ to)
-      \ (be|reside|live)\ ((located|stored|placed)\ )?(on\ (the\ )?cpu|(an?\ )?cpu\ tensor)
-    | \b(takes|expects|requires|accepts|assumes)\ (an?\ )?cpu\ (tensor|input)
-    | (\bnot|n't)\ support\ (gpu|cuda) | \b(gpus?|cuda)\ (\w+\ ){0,2}(not\ supported|unsupported)
-    | ^\s*(:param\ )?\w+\s*(\([^)]*\))?\s*:\s*(an?\ )?(cpu\ tensor|tensor\ on\ (the\ )?cpu)""",
-    re.VERBOSE | re.MULTILINE,
-)
-_EITHER = re.compile(r"cpu\W*(or|and|/)\W*(\w+ ){0,2}(gpu|cuda)|(gpu|cuda)\W*(or|and|/)\W*cpu")
-
-# Statements and expressions, by their place.
 
 
 class Spot(NamedTuple):
@@ -72,7 +47,6 @@ def pretend(file: str, lines: list[str]) -> None:
     """From now on this process takes these lines for the file's."""
     linecache.cache[file] = (0, None, lines, file)
     tree.cache_clear()
-    factories.cache_clear()
 
 
 def around(file: str, line: int) -> list[ast.stmt]:
@@ -81,7 +55,7 @@ def around(file: str, line: int) -> list[ast.stmt]:
     pending = list(ast.iter_child_nodes(tree(file)))
     while pending:
         node = pending.pop()
-        if isinstance(node, ast.stmt) and line in _span(node):
+        if isinstance(node, ast.stmt) and line in span(node):
             found.append(node)
             pending = list(ast.iter_child_nodes(node))
         elif isinstance(node, ast.ExceptHandler | ast.match_case):
@@ -93,13 +67,17 @@ def function_at(file: str, line: int) -> Function | None:
     return next((it for it in reversed(around(file, line)) if isinstance(it, Function)), None)
 
 
+def function_of(code: CodeType) -> Function | None:
+    return function_at(code.co_filename, code.co_firstlineno)
+
+
 def call_at(spot: Spot) -> ast.Call | None:
     nodes = (node for it in around(spot.file, spot.line)[-1:] for node in ast.walk(it))
     calls = (node for node in nodes if isinstance(node, ast.Call))
     return next((node for node in calls if end_of(spot.file, node) == spot), None)
 
 
-def _span(node: ast.stmt) -> range:
+def span(node: ast.stmt) -> range:
     first = (getattr(node, "decorator_list", None) or [node])[0].lineno
     return range(first, (node.end_lineno or node.lineno) + 1)
 
@@ -107,7 +85,7 @@ def _span(node: ast.stmt) -> range:
 def head(node: ast.stmt) -> range:
     """A statement's own lines, without those of the statements in it."""
     body = getattr(node, "body", None)
-    return range(_span(node)[0], max(body[0].lineno, node.lineno + 1)) if body else _span(node)
+    return range(span(node)[0], max(body[0].lineno, node.lineno + 1)) if body else span(node)
 
 
 def names_in(node: ast.AST) -> set[str]:
@@ -133,7 +111,7 @@ def tensor_parameters(function: Function | None) -> list[str]:
 
 
 @functools.cache
-def _imports(module: ast.Module) -> dict[str, str]:
+def imports(module: ast.Module) -> dict[str, str]:
     names: dict[str, str] = {}
     pending: list[ast.AST] = [module]
     for node in pending:
@@ -148,13 +126,13 @@ def full_name(file: str, node: ast.expr) -> str:
     """`torch.zeros` for `th.zeros`, by the file's imports."""
     if isinstance(node, ast.Attribute):
         return f"{full_name(file, node.value)}.{node.attr}"
-    return _imports(tree(file)).get(node.id, "") if isinstance(node, ast.Name) else ""
+    return imports(tree(file)).get(node.id, "") if isinstance(node, ast.Name) else ""
 
 
 def local_name(file: str, full: str) -> str | None:
     """How the file can spell `torch.nn.ModuleList`, in the shortest way."""
-    imported = {"torch": "torch"} if "torch.nn" in _imports(tree(file)) else {}
-    imported |= _imports(tree(file))
+    imported = {"torch": "torch"} if "torch.nn" in imports(tree(file)) else {}
+    imported |= imports(tree(file))
     ways = (it + full[len(to) :] for it, to in imported.items() if f"{full}.".startswith(f"{to}."))
     return min(ways, key=len, default=None)
 
@@ -166,238 +144,6 @@ def named(file: str, line: int) -> tuple[str, str, int]:
     texts = [" ".join(text.split()) for text in texts]
     earlier = texts[scopes[-1].lineno - 1 :] if scopes else texts
     return ".".join(node.name for node in scopes), texts[-1], earlier.count(texts[-1])
-
-
-# What the authors expect.
-
-
-def is_ignored(file: str, line: int) -> bool:
-    """Whether the line's statement, or the head of its function or class, has the comment."""
-    nodes = around(file, line)
-    marked = [node for node in nodes if isinstance(node, Function | ast.ClassDef)]
-    lines = {line, *(number for node in marked + nodes[-1:] for number in head(node))}
-    return any(_IGNORE.search(linecache.getline(file, number)) for number in lines)
-
-
-def says_cpu_only(file: str, line: int) -> bool:
-    """Whether the function at this line says in its docstring that its inputs must be there."""
-    function = function_at(file, line)
-    text = (function and ast.get_docstring(function)) or ""
-    of_inputs = re.split(r"\n\s*:?returns?\b", text.lower())[0]
-    return bool(_CPU_ONLY.search(of_inputs) and not _EITHER.search(of_inputs))
-
-
-def may_be_caught(file: str, line: int) -> bool:
-    """Whether the line's function has a handler for its errors."""
-    for node in reversed(around(file, line)):
-        if isinstance(node, Function):
-            break
-        if isinstance(node, ast.Try) and node.handlers and line <= _span(node.body[-1])[-1]:
-            return True
-        if isinstance(node, ast.With) and any("suppress" in names_in(it) for it in node.items):
-            return True
-    return False
-
-
-def branches_on(file: str, line: int, names: Collection[str]) -> bool:
-    """Whether the line has a condition that reads one of these names."""
-    nodes = (node for it in around(file, line)[-1:] for node in ast.walk(it))
-    tests = (node.test for node in nodes if isinstance(node, ast.If | ast.IfExp))
-    return any(it.lineno == line and not names_in(it).isdisjoint(names) for it in tests)
-
-
-def takes_device_from_elsewhere(spot: Spot) -> bool:
-    """Whether the call is given a device that its function does not say is the CPU."""
-    call, function = call_at(spot), function_at(spot.file, spot.line)
-    if call is None or function is None:
-        return False
-    given = "".join(map(ast.unparse, (*call.args, *call.keywords)))
-    if (
-        not re.search(r"dev|\*\*\w", given, re.IGNORECASE)
-        and getattr(call.func, "attr", "") != "to"
-    ):
-        return False
-    return not any(getattr(it, "value", None) == "cpu" for it in ast.walk(function))
-
-
-def is_test_file(file: str) -> bool:
-    """Whether it has a test. A statistical `test_` function or a `TestTime` layer is none."""
-    for node in ast.walk(tree(file)):
-        if isinstance(node, Function) and node.name.startswith("test"):
-            returns = (it for it in ast.walk(node) if isinstance(it, ast.Return) and it.value)
-            if not any(returns):
-                return True
-    return not {"pytest", "unittest"}.isdisjoint(_imports(tree(file)).values())
-
-
-@functools.cache
-def takes_no_tensor(file: str, line: int) -> frozenset[str]:
-    """The parameters of the function at this line that are annotated as a list or an array."""
-    plain = r"(np|numpy|typing|ndarray|list|tuple|optional|union|none|int|float|bool|str|\W)+"
-    texts = {
-        it.arg: ast.unparse(it.annotation).lower()
-        for it, _ in parameters(function_at(file, line))
-        if it.annotation
-    }
-    of_many = (name for name, text in texts.items() if re.search("list|tuple|ndarray", text))
-    return frozenset(name for name in of_many if re.fullmatch(plain, texts[name]))
-
-
-@functools.cache
-def thresholds(file: str, line: int) -> list[tuple[str, float]]:
-    """Each name that the function at this line compares with a number, and that number."""
-    nodes = ast.walk(function_at(file, line) or ast.Pass())
-    tests = (it for it in nodes if isinstance(it, ast.Compare) and isinstance(it.left, ast.Name))
-    return [
-        (ast.unparse(test.left), it.value)
-        for test in tests
-        for it in ast.walk(test)
-        if isinstance(it, ast.Constant) and isinstance(it.value, int | float)
-    ]
-
-
-def kept_on_the_cpu(spot: Spot) -> list[int | str]:
-    """The arguments of a test's call that it makes with no device, where others get one.
-
-    Each is a keyword, or a position that counts from the last.
-    """
-    call, test = call_at(spot), function_at(spot.file, spot.line)
-    if call is None or test is None or any(isinstance(it, ast.Starred) for it in call.args):
-        return []
-    assigned = [it for it in ast.walk(test) if isinstance(it, ast.Assign)]
-
-    def behind(node: ast.expr) -> set[str]:
-        names = names_in(node)
-        for each in sorted(assigned, key=lambda it: -it.lineno):
-            if each.lineno < spot.line and any(names & names_in(it) for it in each.targets):
-                names |= names_in(each.value)
-        return names
-
-    given: dict[int | str, ast.expr] = dict(enumerate(call.args, -len(call.args)))
-    given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
-    names = {key: behind(node) for key, node in given.items()}
-    if not any("device" in each for each in names.values()):
-        return []
-    return [key for key, each in names.items() if each & FACTORIES and "device" not in each]
-
-
-# Where tensors are made and kept.
-
-
-@functools.cache
-def factories(file: str) -> list[ast.Call]:
-    """The calls in functions. The rest run at import, whatever the device."""
-    text = "".join(linecache.getlines(file))
-    aliases = (alias for name, alias in re.findall(r" (\w+) as (\w+)", text) if name in FACTORIES)
-    names = FACTORIES.union(aliases) if "torch" in text else frozenset()
-    found = []
-    for line, words in enumerate(text.split("\n"), 1):  # A large package is not parsed whole.
-        if (
-            "(" in words
-            and names & set(re.findall(r"\b(\w+)\(", words))
-            and function_at(file, line)
-        ):
-            statement = around(file, line)[-1]
-            nodes = () if isinstance(statement, Function) else ast.walk(statement)
-            for call in (it for it in nodes if isinstance(it, ast.Call) and it.lineno == line):
-                module, _, name = full_name(file, call.func).rpartition(".")
-                found += [call] if module in ("torch", "torch.fft") and name in FACTORIES else []
-    return found
-
-
-@functools.cache
-def makes_unplaced_tensor(file: str, line: int) -> bool:
-    """Whether the function at this line has a factory that is not given `device=x.device`."""
-    function = function_at(file, line)
-    calls = (it for it in factories(file) if function and it.lineno in _span(function))
-    return any(not re.search(r"device=\w+\.device[,)]", ast.unparse(it)) for it in calls)
-
-
-def suspicion(file: str, call: ast.Call) -> int:
-    """0 if the factory's line names a device, 2 if its result meets a tensor argument, else 1."""
-    statement, function = around(file, call.lineno)[-1], function_at(file, call.lineno)
-    moves = {"device", "to", "type", "type_as", "cuda", "cpu", "register_buffer", "Parameter"}
-    if names_in(statement) & moves or any(keyword.arg is None for keyword in call.keywords):
-        return 0
-    data = call.args[0] if call.args else None
-    is_copy = ast.unparse(call.func).endswith(("tensor", "asarray"))
-    if (is_copy and not isinstance(data, ast.List)) or getattr(data, "elts", None) == []:
-        return 1  # It may have no dimension, and such a tensor mixes with any device.
-    assert function is not None
-    stored = [it.id for it in ast.walk(function) if isinstance(it, ast.Name) and _is_store(it)]
-    tensors = set(tensor_parameters(function)).difference(stored)
-    made = {ast.unparse(call)}
-    if isinstance(statement, ast.Assign) and statement.value is call:
-        made |= {name for name in map(ast.unparse, statement.targets) if stored.count(name) == 1}
-    for node in ast.walk(function):
-        sides = [node.left, node.right] if isinstance(node, ast.BinOp) else []
-        if isinstance(node, ast.Call) and node.args and names_in(node.func) & {"cat", "stack"}:
-            sides = getattr(node.args[0], "elts", [])
-        texts = set(map(ast.unparse, sides))
-        if texts & made and texts & tensors:
-            return 2
-    return 1
-
-
-def _is_store(node: ast.AST) -> bool:
-    return isinstance(getattr(node, "ctx", None), ast.Store)
-
-
-@functools.cache
-def caches_filled(file: str, line: int) -> frozenset[str]:
-    """The attributes and globals that the function at this line fills if it finds them empty."""
-    function = function_at(file, line)
-    if function is None or function.name == "__init__":
-        return frozenset()
-    nodes = list(ast.walk(function))
-    local = {it.id for it in nodes if isinstance(it, ast.Name) and _is_store(it)}
-    local |= {it.arg for it, _ in parameters(function)}
-    local -= {name for it in nodes if isinstance(it, ast.Global) for name in it.names}
-    asked, filled = set(), set()
-    for node in nodes:
-        if isinstance(node, ast.If | ast.ExceptHandler):
-            stores = (it for it in ast.walk(node) if _is_store(it))
-            targets = (it.value if isinstance(it, ast.Subscript) else it for it in stores)
-            filled |= {getattr(it, "attr", None) or getattr(it, "id", "") for it in targets}
-        if isinstance(node, ast.If | ast.Try):
-            asked |= names_in(node.test if isinstance(node, ast.If) else node.body[0])
-        elif isinstance(node, ast.Attribute) and node.attr in ("get", "setdefault"):
-            asked |= names_in(node.value)
-            filled |= names_in(node.value) if node.attr == "setdefault" else set()
-    attributes = {it.attr for it in nodes if isinstance(it, ast.Attribute)}
-    return frozenset((asked & filled) - (local - attributes))
-
-
-def constants(file: str) -> Iterator[tuple[list[str], int]]:
-    """Each name that a module or a class gives a value at import, as a path, and its line.
-
-    One that starts out empty is left out: what it holds later is a cache, filled on the CPU.
-    """
-
-    def scan(node: ast.AST, path: list[str]) -> Iterator[tuple[list[str], int]]:
-        for child in ast.iter_child_nodes(node):
-            if isinstance(child, ast.ClassDef):
-                yield from scan(child, [*path, child.name])
-            elif isinstance(child, ast.If | ast.Try | ast.With):
-                yield from scan(child, path)
-            elif isinstance(child, ast.Assign | ast.AnnAssign) and _is_filled(child.value):
-                targets = child.targets if isinstance(child, ast.Assign) else [child.target]
-                names = (target.id for target in targets if isinstance(target, ast.Name))
-                yield from (([*path, name], child.lineno) for name in names)
-
-    return scan(tree(file), [])
-
-
-def _is_filled(value: ast.expr | None) -> bool:
-    if value is None or "defaultdict" in names_in(value):
-        return False
-    return any(isinstance(it, ast.Call) and (it.args or it.keywords) for it in ast.walk(value))
-
-
-def registers(file: str, line: int) -> bool:
-    """Whether the line makes a parameter, a buffer or a layer, all of which `Module.to` moves."""
-    texts = map(ast.unparse, around(file, line)[-1:])
-    return any(re.search(r"Parameter\(|register_|\bnn\.[A-Z]", text) for text in texts)
 
 
 def assignments(file: str, line: int, attribute: str) -> list[ast.Assign | ast.AnnAssign]:
@@ -417,5 +163,5 @@ def assignments(file: str, line: int, attribute: str) -> list[ast.Assign | ast.A
 def assignment_of(file: str, line: int, attribute: str) -> int | None:
     """The first line of the next such statement."""
     return next(
-        (it.lineno for it in assignments(file, line, attribute) if _span(it)[-1] >= line), None
+        (it.lineno for it in assignments(file, line, attribute) if span(it)[-1] >= line), None
     )

@@ -23,7 +23,7 @@ from placewise._report.rows import Edit, FixKind, Note
 from placewise._sim.core.frames import Line, described
 from placewise._sim.lifetime import Lifetime
 
-from . import fixes, isolation, source
+from . import fixes, isolation, meaning, source
 from .calls import Call
 from .fork import Finish, Fork, Patience
 from .moving import Moves
@@ -143,7 +143,7 @@ class Trials:
             answer.notes += self._notes(text, tried.left)
 
     def _notes(self, text: str, lines: list[Line]) -> list[Note]:
-        lines = [line for line in lines if not source.is_ignored(*line)]
+        lines = [line for line in lines if not meaning.is_ignored(*line)]
         return [Note(*described(line), 1, f"{self._call.name} {text}") for line in lines]
 
     def _variants(self) -> Iterator[_Trial]:
