@@ -3,6 +3,9 @@
 A call is replayed if it is the first of its function and class, has a kind of argument that none
 before it had, or ran code that no replayed call has. The choice depends on the CPU's run alone and
 never on the clock, so the replays can run beside the program.
+
+Two forks cost far more than a short replay. So in a large suite a call with nothing risky in it is
+copied, where it can be, and many such copies share their forks.
 """
 
 import contextlib
@@ -45,7 +48,7 @@ from .history import Held, Histories, ImportTime
 from .package import Packages
 from .replay import Context
 from .results import Answer, Results, Skipped
-from .trials import Order, Trials, import_all, warm_up
+from .trials import Order, import_all, try_all, warm_up
 from .watcher import Sites, Watcher
 
 # Python and torch call these on their own, and a user has no arguments to move.
@@ -65,6 +68,7 @@ _MOST_SEARCHES = 3  # for the fix of one finding
 _MOST_PENDING, _MOST_CALLS_AHEAD = 3, 500
 # About so many functions with nothing risky in them are replayed, and one more for so many tests.
 _FREE_FUNCTIONS, _TESTS_PER_FUNCTION = 250, 50
+_BATCH = 128  # copied calls
 _LARGE = (1 << 30) if sys.platform == "darwin" else (1 << 20)  # 1 GiB, in the unit of `ru_maxrss`
 
 
@@ -78,14 +82,14 @@ class _Running:
     contents: Contents | None = None
     held: Held = field(default_factory=dict)
     forks: list[Fork] = field(default_factory=list)
+    copy: Call | None = None  # in place of forks
     started: tuple[float, float] = (0, 0)
 
 
 @dataclass
 class _Pending:
-    skipped: Skipped  # its gap, if the replay checks nothing
-    forks: list[Fork]
-    test: str
+    skipped: list[Skipped]  # for each call its gap, if the replay checks nothing
+    forks: list[Fork]  # one for each machine
     number: int  # of calls so far
 
 
@@ -106,6 +110,7 @@ class Auditor:
         self._share = 1.0
         self._running: _Running | None = None
         self._pending: deque[_Pending] = deque()
+        self._batch: list[tuple[Call, Order, Skipped]] = []
         self._read: Counter[int] = Counter()
         self._kinds: defaultdict[Hashable, set[Hashable]] = defaultdict(set)
         self._covered: Sites = {}
@@ -123,6 +128,8 @@ class Auditor:
             self._share = allowed / max(1, min(tests, self._packages.count_functions()))
 
     def watch(self, test: str) -> None:
+        if len(self._batch) >= _BATCH and test != self._test:  # No test's patches are in place.
+            self._start_batch()
         self._test = test
         self._read.clear()
         self._watcher.start()
@@ -133,6 +140,8 @@ class Auditor:
     def finish(self) -> None:
         """Wait for the replays that are still running."""
         try:
+            if self._batch:
+                self._start_batch()
             while self._pending:
                 self._take_oldest()
         finally:
@@ -195,8 +204,8 @@ class Auditor:
                 running.caller = next(((it.f_code, it.f_lasti) for it in callers), None)
                 if not (contents.is_movable or call.is_of_a_module):
                     running.reason = why.NOTHING_TO_MOVE
-                elif self._new_kinds(running) and self._is_chosen(running, [call.inner_code]):
-                    self._fork(running)
+                elif self._new_kinds(running):
+                    self._keep(running, [call.inner_code])
         running.started = process_time(), monotonic()
 
     def _new_kinds(self, running: _Running) -> set[Hashable]:
@@ -204,34 +213,49 @@ class Auditor:
         all_of_them = frozenset(kinds) if self._options.thorough and running.contents else None
         return {*kinds, all_of_them} - self._kinds[running.subject]
 
-    def _is_chosen(self, running: _Running, codes: list[CodeType]) -> bool:
-        """In a large suite, only a share of the harmless-looking functions is, by their names."""
-        name = f"{running.call.function.__module__}.{running.call.name}"
-        contents = running.contents
-        if zlib.crc32(name.encode()) < self._share * 2**32 or (
-            contents and contents.has_other_dtypes
-        ):
-            return True
+    def _keep(self, running: _Running, codes: list[CodeType], uses_files: bool = False) -> None:
+        """Keep the call as it is now in forks or as a copy, or else leave it out."""
+        call = running.call
+        if self._share < 1 and not self._is_risky(running.contents, codes):
+            history = self._context.histories.of(call.receiver)
+            # A copy has no history, and so its constructor cannot be varied.
+            is_in_share = self._is_in_share(call)
+            needs_history = is_in_share and history and any(history.steps[0].variants())
+            with unseen():
+                must_be_now = needs_history or uses_files or _has_modes()
+                running.copy = None if must_be_now else running.copy or call.copied()
+            if running.copy or not is_in_share:
+                return
+        running.forks = self._forks([call])
+
+    def _is_in_share(self, call: Call) -> bool:
+        name = f"{call.function.__module__}.{call.name}"
+        return zlib.crc32(name.encode()) < self._share * 2**32
+
+    def _is_risky(self, contents: Contents | None, codes: list[CodeType]) -> bool:
         self._context.import_time.update()
         names = self._context.import_time.names | (contents.plain if contents else set())
-        return any(meaning.is_risky(code) or not names.isdisjoint(code.co_names) for code in codes)
+        return bool(contents and contents.has_other_dtypes) or any(
+            meaning.is_risky(code) or not names.isdisjoint(code.co_names) for code in codes
+        )
 
-    def _fork(self, running: _Running) -> None:
-        def work(machine: Options, order: Order, finish: Finish) -> Answer:
-            return Trials(self._context, machine, running.call, order).run()
+    def _forks(self, calls: list[Call]) -> list[Fork]:
+        def work(machine: Options, orders: list[Order], finish: Finish) -> Answer:
+            return try_all(self._context, machine, calls, orders)
 
         with self._waiting():
             while len(self._pending) >= _MOST_PENDING:
                 self._take_oldest()
             self._context.import_time.update()
-            for machine in self._machines:
-                running.forks.append(Fork(functools.partial(work, machine)))
+            return [Fork(functools.partial(work, machine)) for machine in self._machines]
 
     def _leave(self, running: _Running, returned: bool, result: Any, sites: Sites) -> None:
         call, reason = running.call, running.reason
         seconds = process_time() - running.started[0], monotonic() - running.started[1]
         self._longest = max(self._longest, *seconds)
-        skipped = Skipped(call.code, call.name, reason or why.ALIKE, sites, running.subject)
+        skipped = Skipped(
+            call.code, call.name, reason or why.ALIKE, sites, running.subject, self._test
+        )
         if not returned:
             return self._results.skip(skipped._replace(reason=why.FAILS_ON_CPU))
         codes = list({id(code): code for code in sites.values()}.values())
@@ -243,18 +267,24 @@ class Auditor:
         else:
             is_wanted = not reason and (is_new_code or bool(self._new_kinds(running)))
         if is_wanted and not running.forks:
-            if not self._is_chosen(running, codes):
-                return self._results.skip(skipped._replace(reason=why.OVER_BUDGET))
             # It is too late for the state before the call, but the call can be made again.
             running.call = call.again()
-            self._fork(running)
-        if not running.forks:
-            return self._results.skip(skipped)
+            self._keep(running, codes, uses_files)
+        copy = None if running.forks else running.copy
+        if not (running.forks or copy):
+            return self._results.skip(
+                skipped._replace(reason=why.OVER_BUDGET) if is_wanted else skipped
+            )
         covered |= sites
         self._kinds[running.subject] |= self._new_kinds(running) if not reason else set()
+        running.call = copy or running.call
+        is_varied = is_new_code and (not copy or self._is_in_share(call))
         order = self._order(running, sites, codes, seconds[1])
-        order = replace(order, uses_files=uses_files, is_new_code=is_new_code)
-        self._start(running, order, skipped)
+        order = replace(order, uses_files=uses_files, is_varied=is_varied)
+        if copy:
+            return self._batch.append((copy, order, skipped))
+        forks, running.forks = running.forks, []
+        self._start(forks, [order], [skipped])
 
     def _add_to_history(
         self, running: _Running, result: Any, sites: Sites, codes: list[CodeType]
@@ -285,7 +315,9 @@ class Auditor:
             scratch=self._scratch,
             lines=None if self._options.thorough else lines,
             uses_files=False,
-            is_new_code=False,
+            is_varied=False,
+            has_grad=torch.is_grad_enabled(),
+            dtype=torch.get_default_dtype(),
             mixes_defaults=any(map(meaning.mixes_defaults, codes)),
             caches=frozenset().union(*map(meaning.caches_filled, codes)),
             left=tuple(id(given[it]) for it in left if type(given.get(it)) is torch.Tensor),
@@ -294,13 +326,18 @@ class Auditor:
 
     # Running beside the program.
 
-    def _start(self, running: _Running, order: Order, skipped: Skipped) -> None:
-        forks, running.forks = running.forks, []
-        self._pending.append(_Pending(skipped, forks, self._test, self._results.calls))
+    def _start_batch(self) -> None:
+        calls, orders, skipped = map(list, zip(*self._batch, strict=True))
+        self._batch.clear()
+        self._start(self._forks(calls), orders, skipped)
+
+    def _start(self, forks: list[Fork], orders: list[Order], skipped: list[Skipped]) -> None:
+        self._pending.append(_Pending(skipped, forks, self._results.calls))
+        order = orders[-1]
         # The program waits if it might remove a file that is needed, or if memory might run out.
         must_wait = order.uses_files or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss > _LARGE
         for fork in forks:
-            fork.start(order, Patience(20 * order.patience.busy, 30 + order.patience.asleep))
+            fork.start(orders, Patience(20 * order.patience.busy, 30 + order.patience.asleep))
             if must_wait:
                 with self._waiting():
                     fork.answer()
@@ -316,15 +353,18 @@ class Auditor:
             signal.setitimer(signal.ITIMER_REAL, *timer)
 
     def _take_oldest(self) -> None:
-        pending, results = self._pending[0], self._results
+        pending = self._pending[0]
         with self._waiting():
-            answers = [fork.answer() for fork in pending.forks]
+            wholes = [fork.answer() for fork in pending.forks]
             self._pending.popleft()
-            import_all([name for answer in answers for name in answer.imported])
-        skipped = pending.skipped
-        way = f"  Reached through {skipped.name}" + (f", by {pending.test}" if pending.test else "")
+            import_all([name for it in wholes for part in it.parts for name in part.imported])
+        for at, skipped in enumerate(pending.skipped):
+            self._take(skipped, [it.parts[at] if it.parts else it for it in wholes])
+
+    def _take(self, skipped: Skipped, answers: list[Answer]) -> None:
+        results = self._results
         for machine, answer in zip(self._machines, answers, strict=True):
-            results.add(answer, machine.device, pending.test, way)
+            results.add(answer, machine.device, skipped)
         problems = sorted(
             (it.problem for it in answers), key=lambda it: (not why.is_fault(it), bool(it))
         )
@@ -340,6 +380,12 @@ class Auditor:
             self._kinds.pop(skipped.subject, None)
             for site in key - results.checked.keys():
                 self._covered.pop(site, None)
+
+
+def _has_modes() -> bool:
+    return bool(
+        function_depth() or torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu")
+    )
 
 
 def _obstacle(call: Call) -> str:

@@ -30,7 +30,7 @@ from placewise._sim.core.refusal import error_of, fix_for, headline, refusal_beh
 from placewise._sim.core.torch_private import unseen
 
 from . import meaning, source
-from .calls import is_device, tensors_of
+from .calls import is_device, tensors_of, weights_of
 from .moving import Mover
 from .package import Packages
 from .results import Finding
@@ -96,7 +96,7 @@ def _origins_of_result(frame: FrameType, result: Any) -> list[Placement]:
     with unseen():
         tensors = list(tensors_of(made))
         if isinstance(made, nn.Module) and "_modules" in vars(made) and not is_for_a_model:
-            tensors = [*made.parameters(), *made.buffers()]
+            tensors = list(weights_of(made).values())
         tags = (tag_of(it) for it in tensors if not nn.parameter.is_lazy(it))
         return [tag.origin for tag in tags if tag]
 
@@ -171,10 +171,9 @@ class Judge:
         """Find those that the package has put on the CPU without asking for it."""
         refusal = Refusal(f"{what} has weights on the CPU, so its next use may fail")
         with unseen():
-            weights = (*module.named_parameters(), *module.named_buffers())
             operands = [
                 operand
-                for name, weight in weights
+                for name, weight in weights_of(module).items()
                 if not (nn.parameter.is_lazy(weight) or weight.is_meta) and weight.dim()
                 for operand in operands_of(f"{type(module).__name__}.{name}", weight)
                 if not operand.on_gpu and operand.placement.origin.how in _UNPLACED

@@ -11,6 +11,7 @@ import re
 import types
 import typing
 import unittest
+from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from types import CellType, CodeType, FrameType, FunctionType
@@ -19,6 +20,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
+
+from placewise._sim.core.placement import PLAIN_TYPES
 
 from . import meaning, source
 
@@ -30,6 +33,7 @@ SEQUENCES = (list, tuple, set, frozenset)
 REGISTERED = ("_parameters", "_buffers", "_modules")
 MODULES_OWN = frozenset(vars(nn.Module())) - {"training", *REGISTERED}
 _CONTEXT = torch.autograd.function.FunctionCtx
+_LARGEST_COPIED = 1 << 16  # elements, of which a container or a module counts as 100
 _MOST_VALUES = 400  # that are looked at in one call's arguments
 # Arguments that choose placement, or that would fetch, show or compile something.
 _NOT_VARIED = re.compile(
@@ -169,6 +173,40 @@ class Call:
             return self.with_receiver(blank(type(self.receiver)))
         return self
 
+    def copied(self) -> "Call | None":
+        """One that shares nothing with the program, if it has only small tensors and modules."""
+        copies: dict[int, Any] = {}
+        elements = 0
+
+        def copy(value: Any) -> Any:
+            nonlocal elements
+            kind = type(value)
+            if issubclass(kind, LEAVES) or kind in (torch.dtype, torch.device, torch.Size):
+                return value
+            if id(value) in copies:
+                return copies[id(value)]
+            elements += value.numel() if kind in PLAIN_TYPES else 100
+            if elements > _LARGEST_COPIED:
+                raise TypeError
+            if kind in PLAIN_TYPES:
+                new = _copy_of_tensor(value)
+            elif kind in SEQUENCES:
+                new = kind(map(copy, value))
+            elif kind in (dict, OrderedDict):
+                new = kind({copy(key): copy(item) for key, item in value.items()})
+            elif issubclass(kind, nn.Module) and not hasattr(kind, "__del__"):
+                new = copies[id(value)] = blank(kind)
+                fields(new).update(copy(fields(value)))
+            else:
+                raise TypeError
+            return copies.setdefault(id(value), new)
+
+        held = (type(value) for _, value in _cells(self.function))
+        if all(issubclass(kind, (*LEAVES, FunctionType)) for kind in held):
+            with contextlib.suppress(TypeError, RuntimeError):
+                return Call(self.function, copy(self.arguments))
+        return None
+
     def run(self) -> Any:
         """Make the call again, by the way in that a user takes."""
         args, kwargs = self.split()
@@ -186,6 +224,19 @@ class Call:
         owner = self.function.__globals__.get(self.code.co_qualname.partition(".")[0])
         is_one = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
         return owner if is_one else None
+
+
+def _copy_of_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    if (
+        fields(tensor)
+        or tensor.layout != torch.strided
+        or (tensor.is_leaf and tensor.grad is not None)
+    ):
+        raise TypeError
+    new = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    if type(tensor) is nn.Parameter:
+        return nn.Parameter(new, tensor.requires_grad)
+    return new if tensor.is_leaf else new.clone()
 
 
 class Contents:
@@ -331,3 +382,8 @@ def tensors_of(result: Any, depth: int = 4) -> Iterator[torch.Tensor]:
     elif depth and not isinstance(result, (*LEAVES, nn.Module, torch.optim.Optimizer)):
         for _, value, _ in members(result):
             yield from tensors_of(value, depth - 1)
+
+
+def weights_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """A subclass may use the name `parameters` or `buffers` for something else."""
+    return dict([*nn.Module.named_parameters(module), *nn.Module.named_buffers(module)])

@@ -146,6 +146,7 @@ def thresholds(code: CodeType) -> list[tuple[str, float]]:
     ]
 
 
+@functools.cache
 def kept_on_the_cpu(spot: Spot) -> list[int | str]:
     """The arguments of a test's call that it makes with no device, where others get one.
 

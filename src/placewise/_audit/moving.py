@@ -35,7 +35,17 @@ from placewise._sim.core.refusal import refusal_behind, remember_source
 from placewise._sim.core.torch_private import unseen
 
 from . import meaning
-from .calls import LEAVES, SEQUENCES, Call, blank, fields, is_device, members, tensors_of
+from .calls import (
+    LEAVES,
+    SEQUENCES,
+    Call,
+    blank,
+    fields,
+    is_device,
+    members,
+    tensors_of,
+    weights_of,
+)
 from .history import Histories, History
 from .package import Packages
 
@@ -228,13 +238,13 @@ class Mover:
     def _module_to(self, module: nn.Module) -> None:
         try:
             with unseen():
-                weights = [*module.parameters(), *module.buffers()]
-                for tensor in weights:  # A large one is not copied, which would double the memory.
+                weights = weights_of(module)
+                for tensor in weights.values():  # To copy a large one would double the memory.
                     if type(tensor) in PLAIN_TYPES and tensor.numel() > _LARGEST_COPY:
                         place(tensor, self.given)
             if weights or id(self._receiver) not in self._moves.left:
                 module.to(self.device)
-            self.moved += [*module.parameters(), *module.buffers()]
+            self.moved += weights_of(module).values()
             self.modules += [module] if weights else []
         except Exception as error:
             if refusal_behind(error):

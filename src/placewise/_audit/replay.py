@@ -214,8 +214,10 @@ class Replay:
         answer.has_cached = self._context.import_time.has_cached_tensors()
         with unseen():
             answer.size = sum(it.numel() for it in mover.moved if isinstance(it, torch.Tensor))
-        new = list(sys.modules)[self._modules_before :]
-        answer.imported = [name for name in new if name.startswith(("torch.", "placewise."))]
+        new = itertools.islice(
+            reversed(sys.modules), max(0, len(sys.modules) - self._modules_before)
+        )
+        answer.imported = [name for name in new if name.startswith(("torch.", "placewise."))][::-1]
         return answer
 
     def _excuse(self) -> str:

@@ -75,9 +75,13 @@ class Answer:
     has_weights: bool = False
     has_cached: bool = False
     left: list[Line] = field(default_factory=list)  # where a tensor that was left unmoved failed
-    promising: list[int] = field(default_factory=list)  # the variants that found something
+    parts: list["Answer"] = field(default_factory=list)  # of a fork that made several calls
     probed: dict[Line, str] = field(default_factory=dict)
     result: list[Hashable] = field(default_factory=list)  # on the CPU
+
+    @property
+    def is_sound(self) -> bool:
+        return not (self.findings or self.problem or self.doubt)
 
     @classmethod
     def fault(cls, error: BaseException) -> "Answer":
@@ -92,6 +96,7 @@ class Skipped(NamedTuple):
     reason: str
     sites: Mapping[Any, CodeType] = {}
     subject: Hashable = None
+    test: str = ""
 
 
 class Results:
@@ -111,16 +116,16 @@ class Results:
         if call.reason not in _HARMLESS:
             self._unchecked.setdefault(key, {}).update(call.sites)
 
-    def add(self, answer: Answer, device: str, test: str, way: str) -> None:
+    def add(self, answer: Answer, device: str, call: Skipped) -> None:
         if not answer.problem:
             self._lines.setdefault(device, set()).update(answer.lines)
             self._spots |= answer.spots
         for note in answer.notes:
             self._notes.setdefault((note.file, note.line), note)
         for error, *_ in answer.findings:
-            error = replace(
-                error, explanation=f"{error.explanation}\n{way}".lstrip("\n"), test=test
-            )
+            way = f"  Reached through {call.name}" + (f", by {call.test}" if call.test else "")
+            text = f"{error.explanation}\n{way}".lstrip("\n")
+            error = replace(error, explanation=text, test=call.test)
             self.errors = merged_errors([self.errors, [error]])
 
     def report(self, options: Options, packages: Packages) -> Report:

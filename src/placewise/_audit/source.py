@@ -47,15 +47,17 @@ def pretend(file: str, lines: list[str]) -> None:
     """From now on this process takes these lines for the file's."""
     linecache.cache[file] = (0, None, lines, file)
     tree.cache_clear()
+    around.cache_clear()
 
 
+@functools.cache
 def around(file: str, line: int) -> list[ast.stmt]:
     """The statements that hold a line, the outermost first."""
     found: list[ast.stmt] = []
     pending = list(ast.iter_child_nodes(tree(file)))
     while pending:
         node = pending.pop()
-        if isinstance(node, ast.stmt) and line in span(node):
+        if isinstance(node, ast.stmt) and line <= (node.end_lineno or 0) and line in span(node):
             found.append(node)
             pending = list(ast.iter_child_nodes(node))
         elif isinstance(node, ast.ExceptHandler | ast.match_case):

@@ -1,4 +1,4 @@
-"""All that is tried with one call: its replay, its variants, and a fix for each finding.
+"""All that is tried with a call: its replay, its variants, and a fix for each finding.
 
 This runs in a fork that starts a simulation and then stays as it is. Each trial is a fork of that.
 """
@@ -27,8 +27,9 @@ from . import fixes, isolation, meaning, source
 from .calls import Call
 from .fork import Finish, Fork, Patience
 from .moving import Moves
+from .package import Packages
 from .replay import Context, Replay, Way
-from .results import HUNG, NOTHING_TO_MOVE, Answer, Finding
+from .results import CRASHED, HUNG, NOTHING_TO_MOVE, Answer, Finding
 
 _MOST_VARIANTS = 12
 # Only a call of fewer lines, and whose tensors have fewer elements, is varied.
@@ -46,7 +47,9 @@ class Order:
     scratch: str
     lines: frozenset[Line] | None  # those that ran, unless the replay is to run to its end
     uses_files: bool
-    is_new_code: bool
+    is_varied: bool
+    has_grad: bool
+    dtype: torch.dtype  # the default one
     mixes_defaults: bool  # It makes tensors on the default device, and needs some on the CPU.
     caches: frozenset[str]  # the names of those that it fills
     left: tuple[int, ...]  # the ids of the arguments that the test itself keeps on the CPU
@@ -60,26 +63,33 @@ class _Trial:
     label: str = ""  # how a variant differs
 
 
-class Trials:
-    def __init__(self, context: Context, options: Options, call: Call, order: Order) -> None:
+def try_all(context: Context, options: Options, calls: list[Call], orders: list[Order]) -> Answer:
+    """Several calls share a fork at first. One that is not sound there is replayed on its own."""
+    warnings.resetwarnings()
+    torch.set_num_threads(1)  # The others are gone.
+    Lifetime(options, of_run=True).start()
+    every = [_Trials(context, *each) for each in zip(calls, orders, strict=True)]
+    firsts = every[0].in_turn([(it, it.plain) for it in every]) if every[1:] else [Answer(CRASHED)]
+    return Answer(parts=[it.run(first) for it, first in zip(every, firsts, strict=True)])
+
+
+class _Trials:
+    def __init__(self, context: Context, call: Call, order: Order) -> None:
         self._context, self._call, self._order = context, call, order
         self._uses_files = order.uses_files
-        self._plain = _Trial(call, Way())
-        warnings.resetwarnings()
-        torch.set_num_threads(1)  # The others are gone.
-        Lifetime(options, of_run=True).start()
+        self.plain = _Trial(call, Way())
         self._has_shared_cache = context.import_time.empty_caches(order.caches)
 
-    def run(self) -> Answer:
-        answer = self._plain_replay()
-        trials = dict.fromkeys((it.error.cause for it in answer.findings), self._plain)
-        is_sound = not (answer.findings or answer.problem or answer.doubt)
+    def run(self, first: Answer) -> Answer:
+        answer = first if first.is_sound else self._plain_replay()
+        trials = dict.fromkeys((it.error.cause for it in answer.findings), self.plain)
+        is_sound = answer.is_sound
         if self._order.mixes_defaults and (is_sound or answer.problem == NOTHING_TO_MOVE):
             self._under_a_default_device(answer)
         if is_sound:
             self._as_some_users_would(answer)
         is_short = answer.steps < _LONGEST_VARIED and answer.size < _LARGEST_VARIED
-        if self._order.is_new_code and is_short and not answer.problem:
+        if self._order.is_varied and is_short and not answer.problem:
             for trial, finding in self._findings_of_variants(answer):
                 trials[finding.error.cause] = trial
                 answer.findings.append(finding)
@@ -91,7 +101,7 @@ class Trials:
         return answer
 
     def _plain_replay(self) -> Answer:
-        answer = self._try(self._plain)
+        answer = self._try(self.plain)
         import_all(imported := answer.imported)
         is_in_full = not (answer.problem or answer.doubt) or answer.problem in (
             HUNG,
@@ -99,12 +109,12 @@ class Trials:
         )
         if not (is_in_full or self._uses_files):
             self._uses_files = True
-            answer = self._try(self._plain)
+            answer = self._try(self.plain)
         if answer.failure and answer.made_twins:  # Making them may have changed what they share.
             trial = _Trial(self._call, Way(moves=Moves(twins=False)))
             if not (second := self._try(trial)).problem:
-                self._plain, answer = trial, second
-        if answer.failure and not self._on_the_cpu(self._plain).problem:
+                self.plain, answer = trial, second
+        if answer.failure and not self._on_the_cpu(self.plain).problem:
             answer.notes.append(answer.failure)
         answer.imported = imported
         return answer
@@ -147,7 +157,7 @@ class Trials:
         return [Note(*described(line), 1, f"{self._call.name} {text}") for line in lines]
 
     def _variants(self) -> Iterator[_Trial]:
-        call, way = self._call, replace(self._plain.way, most_steps=2 * _LONGEST_VARIED)
+        call, way = self._call, _shortened(self.plain.way)
         for name, value in call.variants():
             yield _Trial(call.changed(name, value), way, f"{name}={value!r}")
         history = None if call.is_constructor else self._context.histories.of(call.receiver)
@@ -162,27 +172,13 @@ class Trials:
         """One fork tries them all in turn. Each that finds something is then tried on its own."""
         variants = list(self._variants())[:_MOST_VARIANTS]
         known = {finding.error.cause for finding in answer.findings}
-
-        def try_all(finish: Finish) -> Answer:
-            total = Answer()
-            for at, trial in enumerate(variants):
-                call = trial.call.again()
-                tried = Replay(self._context, call, trial.way, _stop, None).run()
-                if any(finding.error.cause not in known for finding in tried.findings):
-                    total.promising.append(at)
-                elif not tried.problem:
-                    total.lines |= tried.lines
-                    total.spots |= tried.spots
-            return total
-
-        if not variants:
-            return
-        together = self._in_a_fork(try_all, is_variant=True)
-        answer.lines |= together.lines
-        answer.spots |= together.spots
-        for trial in (
-            variants if together.problem else map(variants.__getitem__, together.promising)
-        ):
+        in_turn = self.in_turn([(self, it) for it in variants]) if variants else []
+        for trial, tried in zip(variants, in_turn, strict=True):
+            if tried.problem != CRASHED and all(it.error.cause in known for it in tried.findings):
+                if not tried.problem:
+                    answer.lines |= tried.lines
+                    answer.spots |= tried.spots
+                continue
             tried = self._try(trial)
             new = [finding for finding in tried.findings if finding.error.cause not in known]
             if new and not self._on_the_cpu(trial).problem:
@@ -238,19 +234,42 @@ class Trials:
         return self._try(replace(trial, way=replace(trial.way, on_gpu=False, moves=moves)), edits)
 
     def _try(self, trial: _Trial, edits: list[Edit] | None = None) -> Answer:
-        enough = self._order.lines if trial.way.on_gpu and not trial.label else None
+        functions = [
+            it for edit in edits or () for it in _functions(edit.file, self._context.packages)
+        ]
 
         def work(finish: Finish) -> Answer:
-            _use(edits or [], self._context)
-            return Replay(self._context, trial.call, trial.way, finish, enough).run()
+            _use(edits or [], functions)
+            enough = self._order.lines if trial.way.on_gpu and not trial.label else None
+            return self._replay(trial.call, trial.way, finish, enough)
 
         return self._in_a_fork(work, bool(trial.label))
 
-    def _in_a_fork(self, work: Callable[[Finish], Answer], is_variant: bool) -> Answer:
+    def in_turn(self, trials: list[tuple["_Trials", _Trial]]) -> list[Answer]:
+        """All in one fork. If that does not get to its end, each counts as crashed."""
+
+        def work(finish: Finish) -> Answer:
+            again = ((of, it.call.again(), _shortened(it.way)) for of, it in trials)
+            return Answer(parts=[of._replay(call, way, _stop, None) for of, call, way in again])
+
+        return self._in_a_fork(work, is_limited=True).parts or [Answer(CRASHED)] * len(trials)
+
+    def _replay(
+        self,
+        call: Call,
+        way: Way,
+        finish: Callable[[Answer], object],
+        enough: frozenset[Line] | None,
+    ) -> Answer:
+        torch.set_grad_enabled(self._order.has_grad)
+        torch.set_default_dtype(self._order.dtype)
+        return Replay(self._context, call, way, finish, enough).run()
+
+    def _in_a_fork(self, work: Callable[[Finish], Answer], is_limited: bool) -> Answer:
         scratch = os.path.join(self._order.scratch, str(os.getpid())) if self._uses_files else ""
 
         def isolated(_: object, finish: Finish) -> Answer:
-            if is_variant:
+            if is_limited:
                 isolation.limit_growth(_MOST_GROWTH)
             isolation.Isolation(lambda reason: finish(Answer(reason)), scratch)
             return work(finish)
@@ -263,6 +282,10 @@ class Trials:
         return answer
 
 
+def _shortened(way: Way) -> Way:
+    return replace(way, most_steps=2 * _LONGEST_VARIED)
+
+
 def _stop(answer: Answer) -> None:
     """End a variant that loops, as if it had failed."""
     raise TimeoutError
@@ -273,22 +296,27 @@ def _moves_itself(model: nn.Module) -> bool:
     return any(it.to is not nn.Module.to or it._apply is not nn.Module._apply for it in kinds)
 
 
-def _use(edits: list[Edit], context: Context) -> None:
-    """Give this process's functions the code that they would have after the edits."""
+@functools.cache
+def _functions(file: str, packages: Packages) -> list[FunctionType]:
+    """All that were made from the file's code, wherever they are kept."""
+    spaces = [vars(it) for it in packages.modules() if vars(it).get("__file__") == file]
+    functions = (it for it in gc.get_referrers(*spaces) if type(it) is FunctionType)
+    return [it for it in functions if it.__code__.co_filename == file]
+
+
+def _use(edits: list[Edit], functions: list[FunctionType]) -> None:
+    """Give the functions the code that they would have after the edits."""
+    codes = {}
     for file, lines in fixes.edited(edits).items():
         source.pretend(file, lines)
-        codes = {
-            _key(code): code
-            for code in _codes(compile("".join(lines), file, "exec", dont_inherit=True))
-        }
-        spaces = [vars(it) for it in context.packages.modules() if vars(it).get("__file__") == file]
-        for function in gc.get_referrers(*spaces):
-            if type(function) is FunctionType and function.__code__.co_filename == file:
-                function.__code__ = codes.get(_key(function.__code__), function.__code__)
+        module = compile("".join(lines), file, "exec", dont_inherit=True)
+        codes |= {_key(code): code for code in _codes(module)}
+    for function in functions:
+        function.__code__ = codes.get(_key(function.__code__), function.__code__)
 
 
 def _key(code: CodeType) -> Any:
-    return code.co_qualname, code.co_firstlineno, code.co_freevars
+    return code.co_filename, code.co_qualname, code.co_firstlineno, code.co_freevars
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
