@@ -12,6 +12,12 @@ from placewise._report import Report
 HERE = Path(__file__).parent
 KINDS = (HERE / "kinds.py.txt").read_text()
 EXAMPLE = HERE.parents[1] / "examples/audit"
+HARMLESS = """
+def twice(x): return x + x
+def applies(function, x): return function(x)
+def twice_in_place(x): return x.mul_(2)
+def averages(model, x): return model(x).mean() + torch.normal(0.0, 1.0, (3,)) * x
+"""
 LOOP = """
 def loop(x):
     steps, one = 10**9 if x.is_cuda else 10**5, torch.ones(1)
@@ -69,6 +75,8 @@ def test_each_kind_of_bug_is_found_once_and_nothing_else(run_pytest, write, tmp_
         assert bool(error.edits) == has_diff, error
         assert fix in error.explanation.partition("Likely fix")[2]
         assert f"::error file=kinds/__init__.py,line={line_of(error)}," in ended.stdout
+    diffs = [edit.new.strip() for error in report.errors for edit in error.edits]
+    assert "return x + ramp.to(x.device)" in diffs  # A line that no test runs needs it on the CPU.
     assert [note.line for note in report.audit.notes] == list(marked("note"))
     assert sorted(entry.line for entry in report.audit.unreached) == list(marked("unreached"))
     assert "torch.ones(3)  # note, unreached" in report.audit.unreached[0].source
@@ -175,9 +183,12 @@ def test_an_unknown_package_is_refused_before_the_script_runs(placewise_run, exa
     assert (ended.returncode, ended.stdout) == (2, "") and "mean 'tinynet'?" in ended.stderr
 
 
-def test_in_a_large_suite_risky_code_is_still_replayed(run_pytest, write, example):
-    example.write_text(example.read_text() + "def twice(x): return x + x\n" + LOOP)
+def test_in_a_large_suite_only_harmless_code_that_cannot_be_copied_is_left_out(
+    run_pytest, write, example
+):
+    example.write_text(example.read_text() + HARMLESS + LOOP)
     conftest = """
+        import torch
         from placewise._audit import auditor
         auditor._FREE_FUNCTIONS, auditor._TESTS_PER_FUNCTION = 0, 1e9
     """
@@ -185,12 +196,14 @@ def test_in_a_large_suite_risky_code_is_still_replayed(run_pytest, write, exampl
     test = """
         import tinynet, torch
         def test_more():
-            tinynet.loop(tinynet.twice(torch.ones(1)))
+            tinynet.loop(tinynet.applies(lambda x: x, tinynet.twice(x := torch.ones(1))))
+            assert tinynet.twice_in_place(x).item() == 2
+            tinynet.averages(torch.nn.Linear(1, 1), x)
     """
     write("test_more.py", test)
     output = run_pytest("--audit-devices=tinynet").stdout
-    assert "twice: it names nothing risky" in output, output
-    assert output.endswith("3 device bugs in 3 replayed calls; 1 function not checked in full\n")
+    assert "applies: it names nothing risky" in output, output
+    assert output.endswith("4 device bugs in 6 replayed calls; 1 function not checked in full\n")
 
 
 def test_fixes_keep_the_format_of_a_file_and_spare_one_that_changed(run_pytest, write, tmp_path):

@@ -60,6 +60,12 @@ def test_what_is_a_list_elsewhere_is_not_made_a_buffer(write):
     assert list(fixes.proposals(finding, {})) == []
 
 
+@pytest.mark.parametrize("use", ["self.a[0] += g(x)", "self.a.view(1).add_(x)", "f(x, out=self.a)"])
+def test_a_tensor_that_is_written_to_is_not_copied(write, use):
+    finding = finding_in(write, f"def f(self, x):\n {use}", FixKind.OTHER, "Layer.a")
+    assert list(fixes.proposals(finding, {finding.met[:2]: "x.device"})) == []
+
+
 def test_a_device_is_not_taken_from_what_other_calls_may_lack(write):
     text = """\
         def f(x, mask=None, scale: float | Tensor = 1.0):

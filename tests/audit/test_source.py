@@ -3,6 +3,7 @@
 import pytest
 
 from placewise._audit import meaning
+from placewise._audit.source import Spot
 from placewise._report.rows import AUDITED, Error
 from placewise._report.terminal import annotations
 
@@ -67,6 +68,23 @@ def test_factories_are_known_by_any_imported_name(write):
 )
 def test_a_module_is_not_taken_for_tests_by_its_name_alone(write, text, expected):
     assert meaning.is_test_file(str(write("test_it.py", text))) == expected
+
+
+@pytest.mark.parametrize(
+    ("other_branch", "expected"),
+    [
+        ("return y.numpy()", True),
+        ("z = y * 2; return np.sum(z)", True),
+        ("z = torch.rand(3); return y + z", True),
+        ("return y.cpu().numpy()", False),
+        ("return np.zeros(y.shape)", False),
+        ("return y * 2", False),
+    ],
+)
+def test_a_branch_that_did_not_run_may_need_a_tensor_on_the_cpu(write, other_branch, expected):
+    text = f"def f(x, a):\n y = torch.ones(3)\n if a:\n  {other_branch}\n return x + y"
+    file = str(write("module.py", text))
+    assert meaning.may_need_on_cpu(Spot(file, 2, 0), Spot(file, 5, 0), ()) == expected
 
 
 def test_an_annotation_is_one_command_whatever_the_text_holds():

@@ -12,7 +12,7 @@ from placewise._report import Report
 from placewise._report import rows as report_rows
 from placewise._report.rows import Audit, Gap
 from placewise._report.verdict import verdict
-from placewise._run.run import with_checked_files
+from placewise._run import with_checked_files
 
 ENTRY = {
     "file": "lib.py",

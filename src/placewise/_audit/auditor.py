@@ -77,7 +77,7 @@ class _Running:
     call: Call
     kept: Call
     subject: Hashable  # its function and class
-    reason: str  # why it cannot be replayed
+    reason: str = ""  # why it cannot be replayed
     caller: Site | None = None
     contents: Contents | None = None
     held: Held = field(default_factory=dict)
@@ -182,31 +182,37 @@ class Auditor:
         is_read = self._read[id(frame.f_code)] <= _MOST_READ
         if is_read and any(map(self._packages.has_frame, outwards(frame.f_back))):
             return  # The watcher started inside it.
-        call, histories = Call.of(frame), self._context.histories
+        call = Call.of(frame)
         if issubclass(type(call.receiver), unittest.TestCase):
             return
         self._results.calls += 1
         if self._pending and self._results.calls - self._pending[0].number > _MOST_CALLS_AHEAD:
             self._take_oldest()
         subject = id(call.code), call.name, type(call.receiver).__qualname__
-        self._running = running = _Running(call, call, subject, _obstacle(call))
+        self._running = running = _Running(call, call, subject)
+        if is_read or call.is_constructor:
+            self._look_at(running)
+        if is_read and not running.reason:
+            self._read_arguments(running, frame)
+        running.started = process_time(), monotonic()
+
+    def _look_at(self, running: _Running) -> None:
+        running.reason = _obstacle(running.call)
         if not running.reason:
             with unseen():
-                running.kept = histories.kept(call)
-                running.contents = contents = Contents(call) if is_read else None
-            if contents:
-                running.held = (
-                    histories.held_by(call.receiver) if histories.of(call.receiver) else {}
-                )
-                callers = (
-                    it for it in outwards(frame.f_back) if is_user_file[it.f_code.co_filename]
-                )
-                running.caller = next(((it.f_code, it.f_lasti) for it in callers), None)
-                if not (contents.is_movable or call.is_of_a_module):
-                    running.reason = why.NOTHING_TO_MOVE
-                elif self._new_kinds(running):
-                    self._keep(running, [call.inner_code])
-        running.started = process_time(), monotonic()
+                running.kept = self._context.histories.kept(running.call)
+
+    def _read_arguments(self, running: _Running, frame: FrameType) -> None:
+        call, histories = running.call, self._context.histories
+        with unseen():
+            running.contents = Contents(call)
+        running.held = histories.held_by(call.receiver) if histories.of(call.receiver) else {}
+        callers = (it for it in outwards(frame.f_back) if is_user_file[it.f_code.co_filename])
+        running.caller = next(((it.f_code, it.f_lasti) for it in callers), None)
+        if not (running.contents.is_movable or call.is_of_a_module):
+            running.reason = why.NOTHING_TO_MOVE
+        elif self._new_kinds(running):
+            self._keep(running, [call.inner_code])
 
     def _new_kinds(self, running: _Running) -> set[Hashable]:
         kinds = running.contents.kinds if running.contents else set()
@@ -250,6 +256,11 @@ class Auditor:
             return [Fork(functools.partial(work, machine)) for machine in self._machines]
 
     def _leave(self, running: _Running, returned: bool, result: Any, sites: Sites) -> None:
+        if running.kept is running.call and not running.reason:  # It is in a loop of the test's.
+            is_known = self._kinds[running.subject] and sites.keys() <= self._covered.keys()
+            if is_known and not self._context.histories.is_followed(result):
+                return self._results.skip(Skipped(running.call.code, running.call.name, why.ALIKE))
+            self._look_at(running)
         call, reason = running.call, running.reason
         seconds = process_time() - running.started[0], monotonic() - running.started[1]
         self._longest = max(self._longest, *seconds)

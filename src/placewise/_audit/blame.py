@@ -49,18 +49,21 @@ class Callers:
     def __init__(self, packages: Packages) -> None:
         self._packages = packages
         self._asked: dict[FrameType, str] = {}  # the running helpers, and their parameter
+        self._free: set[FrameType] = set()  # those of them that were given `None`
         self._sites: dict[Placement, Site] = {}
 
     def entered(self, frame: FrameType) -> None:
         for name in _device_parameters(frame.f_code):
             if is_device("device", frame.f_locals.get(name, 0)):
                 self._asked[frame] = name
+                self._free |= {frame} if frame.f_locals[name] is None else set()
 
     def leaving(self, frame: FrameType, result: Any) -> None:
         if frame in self._asked:
             for origin in _origins_of_result(frame, result):
                 self._pass_on(frame, origin)
             del self._asked[frame]
+            self._free.discard(frame)
 
     def leaving_library(self, frame: FrameType, result: Any) -> None:
         """The package answers for a CPU tensor or a layer that it gets from another library."""
@@ -70,7 +73,8 @@ class Callers:
                 self._sites.setdefault(origin, (frame.f_back.f_code, frame.f_back.f_lasti))
 
     def site_of(self, origin: Placement) -> Site | None:
-        for frame in reversed(self._asked):
+        """A helper that still runs has met the GPU itself, and so is to blame if it was free."""
+        for frame in (it for it in reversed(self._asked) if it not in self._free):
             self._pass_on(frame, origin)
         return self._sites.get(origin, origin.site)
 
@@ -180,7 +184,10 @@ class Judge:
             ]
             for operand in operands:
                 origin = operand.placement.origin
-                if (site := self.callers.site_of(origin)) and self.is_own(site):
+                site, name = self.callers.site_of(origin), operand.name.rpartition(".")[2]
+                if not (site and self.is_own(site)):
+                    continue
+                if not meaning.moves_attribute(site[0].co_filename, name):  # before each use
                     fix = Fix(FixKind.PASS_DEVICE, "give it the device of the other weights")
                     made = origin.site if site != origin.site else None
                     line = file_and_line(site)

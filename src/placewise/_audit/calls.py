@@ -69,12 +69,14 @@ class Call:
     def code(self) -> CodeType:
         return self.function.__code__
 
-    @functools.cached_property
+    @property
     def receiver(self) -> Any:
         """`self`, or whatever else comes first. A decorator's wrapper has it in `*args`."""
-        return next(iter(self.split()[0]), None)
+        return next(
+            iter(self.arguments.values() if self.code.co_argcount else self.split()[0]), None
+        )
 
-    @functools.cached_property
+    @property
     def inner_code(self) -> CodeType:
         """That of the function, or of the one that it is a decorator's wrapper of."""
         for cell in self.function.__closure__ or () if "<locals>" in self.code.co_qualname else ():

@@ -10,7 +10,7 @@ import linecache
 import os
 import re
 import tokenize
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,14 +19,14 @@ from placewise._report.output import write_atomically
 from placewise._report.rows import Edit, Entry, FixKind, Gap
 from placewise._report.wording import counted, place
 
-from . import source
+from . import meaning, source
 from .results import Finding
 from .source import Spot
 
 Line = tuple[str, int]
 # The line, the columns from and to in bytes as `ast` counts them, and the text that goes there.
 _Change = tuple[int, int, int, str]
-_OF_TENSORS = frozenset("device dtype shape size ndim dim numel".split())
+_OPERATIONS = ast.BinOp | ast.Call | ast.Subscript | ast.Compare
 _CONTAINERS = {FixKind.MODULE_LIST: "Module", FixKind.PARAMETER_LIST: "Parameter"}
 
 # Naming the device.
@@ -72,7 +72,7 @@ def _devices(
 
 
 def _tensors_among(nodes: list[ast.AST]) -> list[str]:
-    uses = (it for it in nodes if isinstance(it, ast.Attribute) and it.attr in _OF_TENSORS)
+    uses = (it for it in nodes if isinstance(it, ast.Attribute) and it.attr in meaning.OF_TENSORS)
     return [ast.unparse(it.value) for it in uses]
 
 
@@ -110,19 +110,47 @@ def proposals(finding: Finding, probed: Mapping[Line, str]) -> Iterator[list[Edi
     if made and call and (device := device_at(made)):
         yield from _edits(made.file, _placed(made.file, call, device, kind))
     if met and not error.rule and kind != FixKind.NAME_GPU and (device := device_at(met)):
-        yield from _edits(met.file, _moved_where_met(met, attribute, device))
+        is_near = made and source.function_at(*made[:2]) is source.function_at(*met[:2])
+        local = meaning.stored(source.around(*made[:2])[-1]) if made and is_near else ()
+        for name in [attribute] if attribute else ["", *sorted(local)]:
+            yield from _edits(met.file, _moved_where_met(met, name, device))
+
+
+def is_safe(edits: list[Edit], finding: Finding, checked: set[Line]) -> bool:
+    """A tensor that is now made on the GPU may break a line that the replay did not run."""
+    error, made, met = finding
+    if error.rule or not (made and met) or made[:2] == met[:2]:
+        return True
+    if error.fix and error.fix.kind == FixKind.REGISTER_BUFFER:
+        made = Spot(*error.cause_line, 0)
+    lines = [line for it in source.around(*made[:2])[-1:] for line in source.head(it)]
+    is_moved = any(edit.file == made.file and edit.line in lines for edit in edits)
+    return not (is_moved and meaning.may_need_on_cpu(made, met, checked))
 
 
 def _moved_where_met(met: Spot, name: str, device: str) -> Iterator[list[_Change]]:
-    """Move the attribute or constant of this name, or else a call's result that is an operand."""
+    """Move the attribute or variable of this name, or else a call's result that is an operand."""
     nodes = list(ast.walk(source.around(met.file, met.line)[-1]))
-    reads = (it for it in nodes if isinstance(it, ast.Name | ast.Attribute))
-    uses = [it for it in reads if ast.unparse(it).rpartition(".")[2] == name]
-    if name:
-        yield [_after(it, f".to({device})") for it in uses if isinstance(it.ctx, ast.Load)]
+    failing = [
+        it for it in nodes if isinstance(it, _OPERATIONS) and source.end_of(met.file, it) == met
+    ]
+    for scope in dict.fromkeys([*failing[-1:], nodes[0]]) if name else ():
+        reads = (it for it in ast.walk(scope) if isinstance(it, ast.Name | ast.Attribute))
+        uses = [it for it in reads if ast.unparse(it).rpartition(".")[2] == name]
+        if not any(_writes_to(node, uses) for node in nodes):
+            yield [_after(it, f".to({device})") for it in uses if isinstance(it.ctx, ast.Load)]
     for node in (it for it in nodes if isinstance(it, ast.BinOp) and not name):
         for side in (node.right, node.left) if source.end_of(met.file, node) == met else ():
             yield [_after(side, f".to({device})")] if isinstance(side, ast.Call) else []
+
+
+def _writes_to(node: ast.AST, uses: Collection[ast.expr]) -> bool:
+    """On a GPU `.to()` makes a copy, and what is written to that is lost."""
+    is_in_place = isinstance(node, ast.Attribute) and node.attr.endswith("_")
+    is_item = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+    is_out = isinstance(node, ast.keyword) and node.arg == "out"
+    target = node.value if is_in_place or is_item or is_out else ast.Pass()  # type: ignore[attr-defined]
+    return any(it in uses for it in ast.walk(target))
 
 
 def _placed(file: str, call: ast.Call, device: str, kind: str) -> Iterator[list[_Change]]:
@@ -165,7 +193,7 @@ def _copied_to_the_cpu(spot: Spot) -> Iterator[list[_Change]]:
 
 
 def _registered(cause: Line, attribute: str, kind: str) -> Iterator[list[_Change]]:
-    """Only a constructor's one assignment is changed, since a buffer cannot be registered twice."""
+    """Only a constructor's one assignment is changed: a later call would register a CPU tensor."""
     function, found = source.function_at(*cause), source.assignments(*cause, attribute)
     if not (function and function.name == "__init__" and found and (value := found[0].value)):
         return
@@ -180,7 +208,7 @@ def _registered(cause: Line, attribute: str, kind: str) -> Iterator[list[_Change
     if not (is_alone and equals) or isinstance(value, ast.Tuple):
         return
     if kind == FixKind.REGISTER_BUFFER:
-        if _is_ever_no_tensor(cause[0], attribute):
+        if any(map(_is_no_tensor, _values_of(cause[0], attribute))):
             return
         quote = max("\"'", key="".join(linecache.getlines(cause[0])).count)
         opening = f"self.register_buffer({quote}{attribute}{quote}, "
@@ -194,15 +222,17 @@ def _registered(cause: Line, attribute: str, kind: str) -> Iterator[list[_Change
             yield [(node.lineno, right, right, f"{name}("), (line, column, column, ")")]
 
 
-def _is_ever_no_tensor(file: str, attribute: str) -> bool:
-    """Whether a number or a list is assigned to it somewhere, which a buffer would refuse."""
+def _values_of(file: str, attribute: str) -> list[ast.expr]:
+    """All that the file assigns to an attribute of this name."""
+    nodes = (it for it in ast.walk(source.tree(file)) if isinstance(it, ast.Assign))
+    return [it.value for it in nodes if getattr(it.targets[0], "attr", "") == attribute]
+
+
+def _is_no_tensor(value: ast.expr) -> bool:
+    """A buffer would refuse a number or a list."""
     plain = ast.Constant | ast.List | ast.Tuple | ast.Dict | ast.ListComp | ast.DictComp
-    for node in ast.walk(source.tree(file)):
-        if isinstance(node, ast.Assign) and getattr(node.targets[0], "attr", "") == attribute:
-            is_repeated = isinstance(getattr(node.value, "left", None), ast.List)
-            if is_repeated or (isinstance(node.value, plain) and ast.unparse(node.value) != "None"):
-                return True
-    return False
+    is_repeated = isinstance(getattr(value, "left", None), ast.List)
+    return is_repeated or (isinstance(value, plain) and ast.unparse(value) != "None")
 
 
 def _end(node: ast.expr | ast.stmt | ast.keyword) -> tuple[int, int]:

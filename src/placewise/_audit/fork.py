@@ -1,4 +1,7 @@
-"""A copy of the process as it is now, which waits for an order and sends back an answer."""
+"""A copy of the process as it is now, which waits for an order and sends back an answer.
+
+It imports the functions of `os` by name, since a test may mock them there.
+"""
 
 import contextlib
 import gc
@@ -10,13 +13,13 @@ import sys
 import warnings
 from collections.abc import Callable
 from io import BufferedReader, FileIO
-from os import close, fork, kill, pipe, read, set_blocking, waitpid, write  # Tests may mock them.
+from os import WTERMSIG, close, fork, kill, pipe, read, set_blocking, waitpid, write
 from posix import _exit
 from time import process_time
 from typing import Any, NamedTuple, NoReturn
 
 from . import isolation
-from .results import CRASHED, HUNG, Answer
+from .results import CRASHED, HUNG, INTERRUPTED, Answer
 
 Finish = Callable[[Answer], NoReturn]
 
@@ -68,8 +71,9 @@ class Fork:
             try:
                 answer = self._read()
             finally:
-                self.end()
-            self._answer = answer
+                killer = self.end()
+            # Ctrl-C reaches the forks too.
+            self._answer = Answer(INTERRUPTED) if killer == signal.SIGINT else answer
         return self._answer
 
     def _read(self) -> Answer:
@@ -87,16 +91,19 @@ class Fork:
                     signal.raise_signal(signal.SIGPROF)
         return pickle.loads(data.lstrip(_TICK_BYTE)) if data.endswith(_END) else Answer(CRASHED)
 
-    def end(self) -> None:
+    def end(self) -> int:
+        """Returns the signal that has ended it."""
+        status = 0
         if self._answer is None:
-            self._answer = Answer(CRASHED)
+            self._answer = Answer(INTERRUPTED)
             # The program may have waited for any child, or closed every file.
             with contextlib.suppress(OSError):
                 kill(self._pid, signal.SIGKILL)
-                waitpid(self._pid, 0)
+                _, status = waitpid(self._pid, 0)
             with contextlib.suppress(OSError):
                 close(self._orders)
                 close(self._answers)
+        return WTERMSIG(status)
 
 
 def _no_warning_of_threads() -> contextlib.AbstractContextManager[object]:

@@ -78,13 +78,14 @@ class Histories:
             return kind(self._light(item, depth - 1) for item in value)
         if depth and kind is dict and len(value) <= _MOST_ITEMS:
             return {key: self._light(item, depth - 1) for key, item in value.items()}
-        if not self._is_followed(value):
+        if not self.is_followed(value):
             return value
         weak, history = _Weak(value), self.of(value)
         weak.kind, weak.first = kind, history.steps[0] if history else None
         return weak
 
-    def _is_followed(self, value: object) -> bool:
+    def is_followed(self, value: object) -> bool:
+        """Whether it is of a kind that has a history."""
         kind: Any = type(value)
         if not kind.__weakrefoffset__ or issubclass(kind, torch.Tensor | type):
             return False
@@ -108,7 +109,7 @@ class Histories:
                     pending.append(value)
                 elif issubclass(kind, torch.Tensor):
                     held[id(value)] = value
-                elif id(value) not in held and self._is_followed(value):
+                elif id(value) not in held and self.is_followed(value):
                     held[id(value)] = value
                     pending.append(value)
         return held
@@ -133,7 +134,7 @@ class Histories:
             self._start(result, kept, sites)
 
     def _start(self, value: object, first: Call, sites: Sites) -> None:
-        if self._is_followed(value):
+        if self.is_followed(value):
             key, by_id = id(value), self._by_id
             owner = weakref.ref(value, lambda _: by_id.pop(key, None))
             by_id[key] = History(owner, [first], sites, set(self.held_by(value)))

@@ -34,6 +34,8 @@ FACTORIES = frozenset(
     FloatTensor DoubleTensor HalfTensor LongTensor IntTensor ShortTensor ByteTensor BoolTensor
     """.split()
 )
+_MOVES = frozenset("device to type type_as cuda cpu register_buffer Parameter".split())
+OF_TENSORS = frozenset("device dtype shape size ndim dim numel".split())
 _CPU_ONLY = re.compile(
     r"""^\W*cpu[- ]only | \b(is|are)\ cpu[- ]only
     | \bonly\ (\w+\ ){0,3}cpu\b | \b(cpu\ (tensors?|inputs?)|on\ (the\ )?cpu)\ only
@@ -206,19 +208,18 @@ def _makes_unplaced_tensor(code: CodeType) -> bool:
 def suspicion(file: str, call: ast.Call) -> int:
     """0 if the factory's line names a device, 2 if its result meets a tensor argument, else 1."""
     statement, function = around(file, call.lineno)[-1], function_at(file, call.lineno)
-    moves = {"device", "to", "type", "type_as", "cuda", "cpu", "register_buffer", "Parameter"}
-    if names_in(statement) & moves or any(keyword.arg is None for keyword in call.keywords):
+    if names_in(statement) & _MOVES or any(keyword.arg is None for keyword in call.keywords):
         return 0
     data = call.args[0] if call.args else None
     is_copy = ast.unparse(call.func).endswith(("tensor", "asarray"))
     if (is_copy and not isinstance(data, ast.List)) or getattr(data, "elts", None) == []:
         return 1  # It may have no dimension, and such a tensor mixes with any device.
     assert function is not None
-    stored = [it.id for it in ast.walk(function) if isinstance(it, ast.Name) and _is_store(it)]
-    tensors = set(tensor_parameters(function)).difference(stored)
+    stores = [it.id for it in ast.walk(function) if isinstance(it, ast.Name) and _is_store(it)]
+    tensors = set(tensor_parameters(function)).difference(stores)
     made = {ast.unparse(call)}
     if isinstance(statement, ast.Assign) and statement.value is call:
-        made |= {name for name in map(ast.unparse, statement.targets) if stored.count(name) == 1}
+        made |= {name for name in map(ast.unparse, statement.targets) if stores.count(name) == 1}
     for node in ast.walk(function):
         sides = [node.left, node.right] if isinstance(node, ast.BinOp) else []
         if isinstance(node, ast.Call) and node.args and names_in(node.func) & {"cat", "stack"}:
@@ -227,6 +228,42 @@ def suspicion(file: str, call: ast.Call) -> int:
         if texts & made and texts & tensors:
             return 2
     return 1
+
+
+def may_need_on_cpu(made: Spot, met: Spot, checked: Collection[tuple[str, int]]) -> bool:
+    """Whether a line that was not checked may need on the CPU what this statement stores."""
+    statements = around(made.file, made.line)
+    kept = stored(statements[-1])
+    kind = ast.ClassDef if any("." in name for name in kept) else Function
+    scope = next((it for it in reversed(statements) if isinstance(it, kind)), ast.Pass())
+    simple = (it for it in ast.walk(scope) if isinstance(it, ast.stmt) and not hasattr(it, "body"))
+    on_cpu: set[str] = set()
+    for statement in sorted(simple, key=lambda it: it.lineno):
+        lines = {(made.file, line) for line in span(statement)}
+        if met[:2] in lines or made[:2] in lines:
+            continue
+        nodes, names = list(ast.walk(statement)), names_in(statement)
+        sizes = {
+            it.value for it in nodes if isinstance(it, ast.Attribute) and it.attr in OF_TENSORS
+        }
+        used = {ast.unparse(it) for it in nodes if _is_load(it) and it not in sizes}
+        if names & (_MOVES | {"item", "tolist"}):
+            continue
+        is_of_the_cpu = bool(names & (_OF_THE_CPU | FACTORIES) or used & on_cpu)
+        if used & kept and is_of_the_cpu and lines.isdisjoint(checked):
+            return True
+        if used & kept or is_of_the_cpu:
+            (kept if used & kept else on_cpu).update(stored(statement))
+    return False
+
+
+def stored(statement: ast.stmt) -> set[str]:
+    nodes = (it for it in ast.walk(statement) if isinstance(it, ast.Name | ast.Attribute))
+    return {ast.unparse(it) for it in nodes if _is_store(it)}
+
+
+def _is_load(node: ast.AST) -> bool:
+    return isinstance(node, ast.Name | ast.Attribute) and not _is_store(node)
 
 
 def _is_store(node: ast.AST) -> bool:
@@ -282,6 +319,14 @@ def _is_filled(value: ast.expr | None) -> bool:
     if value is None or "defaultdict" in names_in(value):
         return False
     return any(isinstance(it, ast.Call) and (it.args or it.keywords) for it in ast.walk(value))
+
+
+def moves_attribute(file: str, attribute: str) -> bool:
+    """Whether the file has the likes of `self.a.to(device)` or `to_device(self.a, x)`."""
+    calls = (it for it in ast.walk(tree(file)) if isinstance(it, ast.Call))
+    moves = (it for it in calls if re.search(r"\.(to|type_as)$|device", ast.unparse(it.func)))
+    moved = (node for it in moves for node in (getattr(it.func, "value", None), *it.args[:1]))
+    return any(getattr(it, "attr", "") == attribute for it in moved)
 
 
 def registers(file: str, line: int) -> bool:

@@ -163,10 +163,11 @@ class Mover:
             other: Any = None if id(tensor) in self._foreign else twin()
             with unseen():
                 alike = isinstance(other, torch.Tensor) and other.size() == tensor.size()
-                if alike and (found := tag_of(other)) and (_is_known(found) or found.guessed):
-                    tag = found
-                elif not alike and isinstance(twin, _Member) and twin.is_lost() and tensor.dim():
-                    self.guessed.add(twin.attribute)
+                found, is_scalar = tag_of(other) if alike else None, not tensor.dim()
+            if found and (_is_known(found) or found.guessed):
+                tag = found
+            elif not (alike or is_scalar) and isinstance(twin, _Member) and twin.is_lost():
+                self.guessed.add(twin.attribute)
         if tag.index != HOST and not tag.guessed:
             self.moved.append(tensor)
         if tag is self.given:
@@ -210,7 +211,7 @@ class Mover:
             if (other := twin()) is None:
                 raise Unmovable("its object could not be made again")
             object.__setattr__(moved, "__dict__", fields(other))
-            self.moved += moved.parameters() if isinstance(moved, nn.Module) else ()
+            self.moved += weights_of(moved).values() if isinstance(moved, nn.Module) else ()
             return moved
         if is_argument and isinstance(value, torch.optim.Optimizer):
             self._fill([group["params"] for group in value.param_groups], self.given, _no_twin, 0)

@@ -39,6 +39,7 @@ _HARMLESS = {ALIKE, FAILS_ON_CPU, FOR_THE_CPU, IN_BACKWARD, NOTHING_TO_MOVE, SIM
 # Some of the other reasons.
 CALLERS_TENSOR = "it met a CPU tensor or device that may be the caller's"
 CRASHED = "its replay crashed"
+INTERRUPTED = "the run was interrupted"
 HUNG = "its replay hung"
 OVER_BUDGET = "it names nothing risky, and the suite is large: see --audit-thorough"
 _FAULT = "placewise failed"

@@ -218,11 +218,11 @@ class _Trials:
         probed = self._try(probing, edits).probed if probes else {}
         with fixes.pretending(edits):
             proposals = [fixes.joined(edits, it) for it in fixes.proposals(finding, probed)]
-        for proposal in proposals:
+        for proposal in (it for at, it in enumerate(proposals) if it not in proposals[:at]):
             tried = self._try(trial, proposal)
             rest = [each for each in tried.findings if each.error.cause not in others]
             if not (rest or tried.problem or tried.doubt or tried.failure):
-                yield proposal
+                yield from [proposal] if fixes.is_safe(proposal, finding, tried.lines) else ()
             elif rest and left > 1 and rest[0].made != finding.made:
                 yield from self._edits_that_pass(trial, rest[0], others, proposal, left - 1)
                 return

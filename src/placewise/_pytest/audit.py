@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from placewise._options import Options
+from placewise._run.audit import AuditRun
 
 from .hooks import RunHooks
 
@@ -16,6 +17,8 @@ _GPU = re.compile(r"cuda|gpu|accelerator", re.IGNORECASE)
 
 
 class AuditedRun(RunHooks):
+    _run: AuditRun
+
     def __init__(self, config: pytest.Config, options: Options, is_own: bool) -> None:
         super().__init__(config, options, is_own)
         self._timer: tuple[pytest.Item, Any] | None = None
