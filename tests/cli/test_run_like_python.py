@@ -142,6 +142,11 @@ def test_a_whole_command_line_is_simulated(placewise_run, write, words):
     assert (ended.returncode, ended.stdout, ended.stderr) == (3, "1 True\n", FIRST + LAST)
 
 
+def test_a_script_that_is_installed_with_placewise_runs_in_its_python(placewise_run):
+    ended = placewise_run("placewise", "--version", PATH=os.defpath)
+    assert ended.stdout.startswith("placewise 0.") and ended.stderr == FIRST + LAST
+
+
 def test_a_command_that_cannot_start_is_named(placewise_run, write):
     write("tool", "#!/absent").chmod(0o700)
     ended = placewise_run("./tool")
@@ -171,6 +176,7 @@ def test_where_exec_is_missing_the_program_runs_as_a_child(capfd):
         (["-m"], "expected one argument"),
         (["absent.py"], "no file or command 'absent.py'"),
         (["srun", "python", "x.py"], "would start a real job"),
+        (["--audit", "json", "sh", "job.sh"], "an audit cannot follow"),
         (["--gpus", "0", "x.py"], "gpus must be from 1"),
         (["--gpus", "two", "x.py"], "--gpus takes a whole number"),
         (["--model", "Z9", "x.py"], "choose from T4"),

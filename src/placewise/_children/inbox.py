@@ -18,8 +18,6 @@ from placewise._report.output import write_atomically
 
 from .environment import INBOX
 
-ADDRESS = INBOX
-
 
 def new_sender() -> str:
     """A name that no other process has, even one with the same id."""

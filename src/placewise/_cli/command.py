@@ -74,13 +74,19 @@ def command_of(words: list[str]) -> list[str]:
     program = shutil.which(name, path=path)
     is_here = os.sep not in name and any(map(os.path.isfile, (name, f"{name}/__main__.py")))
     if program and not is_here and not name.lower().endswith(".py"):
-        return _without_isolation([program, *rest])
+        is_ours = is_beside_this_python(program) and not is_interpreter(program)
+        python = _this_python() if is_ours and is_python(program) else []
+        return _without_isolation([*python, program, *rest])
     if name != "-" and not _can_be_run(name):
         hint = "" if name.lower().endswith(".py") else f"; for a module, write -m {name}"
         raise ValueError(f"there is no file or command {name!r}{hint}")
     if _is_shell_script(name):
         return ["bash", *words]
     return _without_isolation([*_this_python(), *["--"] * bool(re.match("-.", name)), *words])
+
+
+def is_beside_this_python(program: str) -> bool:
+    return os.path.dirname(program) == os.path.dirname(sys.executable)
 
 
 def _can_be_run(path: str) -> bool:

@@ -13,7 +13,7 @@ from placewise._children import environment
 from placewise._options import SIMULATION, TABLE, Options, flags
 from placewise._run import with_checked_files
 
-from .command import command_of, new_parser, words_of
+from .command import command_of, is_beside_this_python, new_parser, words_of
 
 
 def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -27,10 +27,13 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 def _run(arguments: argparse.Namespace) -> int:
     options = with_checked_files(flags.options_from(flags.settings_of_flags(arguments), "--audit"))
     command = command_of(words_of(arguments))
+    is_ours = environment.is_interpreter(command[0]) and is_beside_this_python(command[0])
+    if options.audit and not is_ours:
+        raise ValueError(f"an audit cannot follow {command[0]}; name the script that it runs")
     if options.audit:
-        _check_audit(command, options)
+        _check_packages(command, options)
     # On Windows `exec` would hand the prompt back while the program still runs.
-    if os.name != "posix" or not options.values or not _is_this_python(command[0]):
+    if os.name != "posix" or not options.values or not is_ours:
         return _run_as_child(command, options)
     variables = {
         environment.PROGRAM: f"{os.getpid()} {options.encode()}",
@@ -39,17 +42,9 @@ def _run(arguments: argparse.Namespace) -> int:
     os.execve(command[0], command, {**os.environ, **variables})
 
 
-def _is_this_python(program: str) -> bool:
-    """Or a script that is installed with it. Another, such as conda, may lack placewise."""
-    is_beside = os.path.dirname(program) == os.path.dirname(sys.executable)
-    return is_beside and environment.is_python(program)
-
-
-def _check_audit(command: list[str], options: Options) -> None:
+def _check_packages(command: list[str], options: Options) -> None:
     from placewise._audit.package import Packages
 
-    if not _is_this_python(command[0]):
-        raise ValueError(f"an audit cannot follow {command[0]}; name the script that it runs")
     # A program may add its own folder to the path, or one round it.
     start = Path(next(filter(os.path.exists, command[1:]), "script")).resolve()
     near = (Path.cwd(), start, *start.parents)

@@ -31,10 +31,10 @@ _MOST_LINKS = 40
 
 # Functions that are given a file's name: its position, its keyword, and what they do to the file.
 # A mode of `None` is told by the next argument.
-_BY_NAME: dict[str, tuple[int, str, int | None]] = {
+BY_NAME: dict[str, tuple[int, str, int | None]] = {
     **{f"os:{name}": (0, "path", _READ) for name in ("stat", "access", "chdir", "listxattr")},
     **{f"os:{name}": (0, "path", _UPDATE) for name in ("truncate", "chmod", "chown", "utime")},
-    "os:setxattr": (0, "path", _UPDATE),
+    **{f"os:{name}": (0, "path", _UPDATE) for name in ("chflags", "setxattr", "removexattr")},
     "torch:_C.PyTorchFileWriter.__init__": (1, "file_name", _REPLACE),
     "torch:_C.PyTorchFileReader.__init__": (1, "file_name", _READ),
     "torch:_C.ScriptModule.save": (1, "filename", _REPLACE),
@@ -90,7 +90,7 @@ def install(patches: Patches, scratch: Scratch) -> None:
         for name in ("scandir", "lstat"):
             handlers[f"glob:_StringGlobber.{name}"] = handlers[f"os:{name}"]
     handlers = {name: functools.partial(_guarded, it) for name, it in handlers.items()}
-    handlers |= {name: functools.partial(guard.by_name, *row) for name, row in _BY_NAME.items()}
+    handlers |= {name: functools.partial(guard.by_name, *row) for name, row in BY_NAME.items()}
     handlers |= {"io:open": guard.open, "sqlite3:connect": guard.connect}
     _add_audit_hook()
     patches.on_undo(_guards.clear)

@@ -16,8 +16,6 @@ from placewise._patching import Patches, when_imported
 from placewise._report import Report, merged
 from placewise._report.rows import Tests
 
-from . import with_checked_files as with_checked_files
-
 if TYPE_CHECKING:
     from placewise._sim.lifetime import Lifetime
 
