@@ -20,7 +20,7 @@ from placewise._sim.backends.cuda.driver.gpus import CUDNN
 from placewise._sim.core.call import Refusal, by_name, operands_of
 from placewise._sim.core.frames import user_stacklevel
 from placewise._sim.core.machine import current, not_simulated
-from placewise._sim.core.placement import HOST, is_wrapper, placement_of, settle
+from placewise._sim.core.placement import HOST, PLAIN_TYPES, is_wrapper, placement_of, settle
 from placewise._sim.core.refusal import refuse
 from placewise._sim.core.stand_ins import TorchPatches
 from placewise._sim.core.torch_private import C, unseen
@@ -69,13 +69,14 @@ def _devices(query: Any, key: Any, value: Any, attn_mask: Any = None, *_: Any, *
 
 def _described(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Attention | None:
     """The call, if its inputs are tensors on a GPU."""
-    given = by_name(_PARAMETERS, args, kwargs)
-    inputs = [given.get(name) for name in _PARAMETERS[:3]]
-    if len(given) < len(args) + len(kwargs) or not given.keys() <= set(Attention._fields):
+    try:
+        call = Attention(*args, **kwargs)
+    except TypeError:
         return None
-    if not all(isinstance(t, Tensor) and placement_of(t).index != HOST for t in inputs):
-        return None
-    return Attention(**given)
+    for tensor in call.inputs:
+        if not isinstance(tensor, Tensor) or placement_of(tensor).index == HOST:
+            return None
+    return call if len(args) <= len(_PARAMETERS) else None
 
 
 def _is_enabled(backend: str) -> bool:
@@ -135,7 +136,8 @@ def _choice(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 @handles("scaled_dot_product_attention", "aten::scaled_dot_product_attention")
 def _attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (sharded := _on_dtensors(func, args, kwargs)) is not None:
+    is_plain = args and type(args[0]) in PLAIN_TYPES
+    if not is_plain and (sharded := _on_dtensors(func, args, kwargs)) is not None:
         return sharded
     call = _described(args, kwargs)
     if call is None or C._is_tracing():  # A trace records the function, and not its kernel.

@@ -56,12 +56,12 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         return _CPU_FORWARD(*inputs, 0.0, causal, attn_mask=bias, scale=problem.scale)
     outputs, logsumexps = [], []
     for _, part in _parts(problem, inputs):
-        scores = _scores(part)
-        weights = _softmax(part, scores)
-        outputs.append(_dropped(part, weights)[0] @ part.value)
+        scores, weights = _weights(part, part.query * _scale(part))
         # The largest weight is exp(largest score - logsumexp), which spares a second pass of exp.
         empty = scores.size(-1) == 0
         logsumexps.append(scores.sum(-1) if empty else scores.amax(-1) - weights.amax(-1).log_())
+        dropped = weights.mul_(_kept(part, weights)) if part.dropout else weights
+        outputs.append((dropped @ part.value).mul_(_gain(part)))
     return _concatenated(outputs), _concatenated(logsumexps).nan_to_num_(0)
 
 
@@ -79,7 +79,7 @@ def backward(
         )
     else:
         parts = [
-            _backward_by_formula(part, gradient[rows].contiguous(), of_bias)
+            _backward_by_formula(part, gradient[rows], of_bias)
             for rows, part in _parts(problem, inputs)
         ]
         d_query, d_key, d_value, *rest = map(_concatenated, zip(*parts, strict=True))
@@ -88,48 +88,56 @@ def backward(
 
 
 def _backward_by_formula(problem: Problem, gradient: Tensor, of_bias: bool) -> list[Tensor]:
-    query, key, value = problem[:3]
-    weights = _softmax(problem, _scores(problem))
-    dropped, d_weights = _dropped(problem, weights, gradient @ value.mT)
+    query, gradient = problem.query * _scale(problem), gradient * _gain(problem)
+    dropped = weights = _weights(problem, query)[1]
+    d_weights = gradient @ problem.value.mT
+    if problem.dropout:
+        kept = _kept(problem, weights)
+        d_weights, dropped = d_weights.mul_(kept), kept.mul_(weights)
     d_scores = torch._softmax_backward_data(d_weights, weights, -1, torch.float32)
-    d_query, d_key = (d_scores @ key).mul_(_scale(problem)), d_scores.mT @ query
+    d_query, d_key = (d_scores @ problem.key).mul_(_scale(problem)), d_scores.mT @ query
     return [d_query, d_key, dropped.mT @ gradient, *[d_scores] * of_bias]
 
 
-def _softmax(problem: Problem, scores: Tensor) -> Tensor:
-    """A row whose keys are all masked gets zeros."""
-    masked = problem.bias is not None or (problem.earliest, problem.latest) != (None, None)
-    return _SAFE_SOFTMAX(scores, -1) if masked else scores.softmax(-1)
+def _weights(problem: Problem, scaled_query: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores and their softmax. A row whose keys are all masked gets zeros."""
+    scores = scaled_query @ problem.key.mT
+    if (bias := _bias(problem)) is None:
+        return scores, scores.softmax(-1)
+    return scores.add_(bias), _SAFE_SOFTMAX(scores, -1)
 
 
-def _parts(problem: Problem, inputs: tuple[Tensor, ...]) -> Iterator[tuple[slice, Problem]]:
-    """The batch in parts whose scores fit the processor's cache. Queries come scaled."""
+def _kept(problem: Problem, weights: Tensor) -> Tensor:
+    """Dropout's mask, which the seed gives in forward and in backward."""
+    return philox.kept(weights, problem.dropout, torch._C.Generator().manual_seed(problem.seed))
+
+
+def _gain(problem: Problem) -> float:
+    return 1 / (1 - problem.dropout) if problem.dropout < 1 else 1
+
+
+def _parts(problem: Problem, inputs: list[Tensor]) -> Iterator[tuple[slice, Problem]]:
+    """The batch in parts whose scores fit the processor's cache."""
     (batch, heads, queries, _), bias = inputs[0].shape, problem.bias
     step = max(1, _MOST_SCORES // max(1, heads * queries * inputs[1].size(2)))
     for start in range(0, max(batch, 1), step):
         rows = slice(start, start + step)
-        query, key, value = (tensor[rows].contiguous() for tensor in inputs)
-        query = query * _scale(problem)
-        part = problem._replace(query=query, key=key, value=value, seed=problem.seed + start)
-        yield (
-            rows,
-            part
-            if bias is None or bias.dim() < 4 or len(bias) == 1
-            else part._replace(bias=bias[rows]),
-        )
+        query, key, value = inputs if batch <= step else [tensor[rows] for tensor in inputs]
+        own_bias = bias if bias is None or bias.dim() < 4 or len(bias) == 1 else bias[rows]
+        yield rows, Problem(query, key, value, own_bias, *problem[4:-1], problem.seed + start)
 
 
 def _concatenated(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat([*parts]) if parts[1:] else parts[0]
 
 
-def _widened(problem: Problem) -> tuple[Tensor, ...]:
+def _widened(problem: Problem) -> list[Tensor]:
     """In float32, with a key and a value for each head of the query."""
-    heads = problem.query.size(1)
-    return tuple(
-        t.float() if t.size(1) == heads else t.float().repeat_interleave(heads // t.size(1), 1)
+    heads = problem.query.shape[1]
+    return [
+        t.float() if t.shape[1] == heads else t.float().repeat_interleave(heads // t.shape[1], 1)
         for t in problem[:3]
-    )
+    ]
 
 
 def _by_group(gradient: Tensor, shared: Tensor) -> Tensor:
@@ -140,7 +148,7 @@ def _by_group(gradient: Tensor, shared: Tensor) -> Tensor:
 def _cpu_has_kernel(problem: Problem) -> bool:
     query, key, value = problem[:3]
     filled = query.numel() > 0 and key.numel() > 0
-    return filled and not problem.dropout and query.size(-1) == value.size(-1)
+    return not problem.dropout and filled and query.size(-1) == value.size(-1)
 
 
 def _scale(problem: Problem) -> float:
@@ -165,22 +173,6 @@ def _bias(problem: Problem) -> Tensor | None:
     seen = seen if problem.earliest is None else seen.triu(problem.earliest)
     seen = seen if problem.latest is None else seen.tril(problem.latest)
     return torch.where(seen, 0.0 if bias is None else bias, -torch.inf).float()
-
-
-def _scores(problem: Problem) -> Tensor:
-    scores, bias = problem.query @ problem.key.mT, _bias(problem)
-    return scores if bias is None else scores.add_(bias)
-
-
-def _dropped(problem: Problem, *weights: Tensor) -> tuple[Tensor, ...]:
-    """Each after dropout, with the mask that the seed gives in forward and in backward."""
-    if not problem.dropout:
-        return weights
-    generator = torch._C.Generator().manual_seed(problem.seed)
-    kept = philox.kept(weights[0], problem.dropout, generator)
-    if problem.dropout < 1:
-        kept /= 1 - problem.dropout
-    return tuple(each * kept for each in weights)
 
 
 # The operators
@@ -255,7 +247,8 @@ def _empty_like(call: Call, tensor: Tensor, width: int) -> Tensor:
     if not call.signature.name.startswith("_scaled"):
         return tensor.new_empty(*tensor.shape[:-1], width)
     batch, heads, length, _ = tensor.shape
-    return tensor.new_empty(batch, length, heads, width).transpose(1, 2)
+    strides = length * heads * width, width, heads * width, 1
+    return tensor.new_empty_strided((batch, heads, length, width), strides)
 
 
 def _attend(call: Call) -> tuple[Tensor, list[Tensor], int]:
@@ -306,7 +299,10 @@ def _efficient(call: Call) -> tuple[Any, ...]:
     output, logsumexps, seed = _attend(call)
     lengths = _lengths(call)
     width = lengths[0] + -lengths[0] % _LOGSUMEXP_ALIGNMENT if call["compute_log_sumexp"] else 0
-    padded = [torch.constant_pad_nd(rows, (0, width - rows.size(-1))) for rows in logsumexps]
+    padded = [
+        rows if rows.size(-1) == width else torch.constant_pad_nd(rows, (0, width - rows.size(-1)))
+        for rows in logsumexps
+    ]
     logsumexp = torch.cat(padded) if padded[1:] else padded[0].contiguous()
     state = [output.new_full((), value, dtype=torch.int64) for value in (seed, 0)]
     for tensor in state:
