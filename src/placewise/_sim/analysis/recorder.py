@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from placewise._report import Report
-from placewise._report.rows import EXPECTED, LIMIT, Gap, UnknownRead, Wait
+from placewise._report.rows import EXPECTED, LIMIT, Gap
 from placewise._sim.core.frames import described
 from placewise._sim.core.machine import Machine
 from placewise._sim.core.stand_ins import TorchPatches
@@ -74,7 +74,7 @@ class Recorder:
         errors = self.mistakes.errors()
         if self.rank is not None:
             errors = [replace(error, ranks=[self.rank]) for error in errors]
-        return Report(errors=errors, gaps=self._gaps(), choices=self._choices.rows(Wait))
+        return Report(errors=errors, gaps=self._gaps(), choices=self._choices.rows())
 
     def _gaps(self) -> list[Gap]:
         gaps = [
@@ -97,12 +97,12 @@ class Recorder:
             recorded=options.record,
             processes=int(machine.started and not machine.forked),
             transfers=transfers.transfers(),
-            waits=transfers.waits.rows(Wait),
+            waits=transfers.waits.rows(),
             peak_memory=[peaks.get(index, 0) for index in range(options.gpus)],
             memory=memory,
             device=options.device,
             values=options.values,
-            unknown_reads=machine.part(UnknownReads).rows(UnknownRead),
+            unknown_reads=machine.part(UnknownReads).rows(),
             scratch=scratch,
             made_up_files=made_up_files,
             step_time=machine.part(Clock).step_time(),

@@ -5,7 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 from placewise._report import ranked_transfers, ranked_waits
 from placewise._report.rows import Transfer, Wait
@@ -18,7 +18,6 @@ from placewise._sim.core.placement import HOST, device_at
 from placewise._sim.core.stand_ins import ThreadValue
 
 _WARN, _RAISE = 1, 2  # sync debug modes
-_Row = TypeVar("_Row", bound=Wait)
 
 
 class LineCounts:
@@ -37,9 +36,9 @@ class LineCounts:
         with self._lock:
             self._counts[key] += 1
 
-    def rows(self, kind: type[_Row]) -> list[_Row]:
+    def rows(self) -> list[Wait]:
         counts = list(self._counts.items())
-        return ranked_waits(kind(*described(line), n, [reason]) for (line, reason), n in counts)
+        return ranked_waits(Wait(*described(line), n, [reason]) for (line, reason), n in counts)
 
 
 class Choices(LineCounts, Watcher):
