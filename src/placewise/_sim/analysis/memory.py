@@ -148,18 +148,13 @@ class MemoryCounter(Watcher):
         """A tensor from an earlier simulation counts from its first use."""
         memory = self._machine.memory
         for tensor in tensors:
-            kind = type(tensor)
-            if kind not in PLAIN_TYPES:
+            if type(tensor) not in PLAIN_TYPES:
                 continue
-            home = home_of(tensor)
-            tag = home._placewise
-            if tag is None or tag.index == HOST:
-                continue
-            use = memory.use_of(home)
-            if use is None and isinstance(home, torch.UntypedStorage):
+            use = memory.use_of(home := home_of(tensor))
+            if use is None and (tag := home._placewise) and isinstance(home, torch.UntypedStorage):
                 memory.enter(home, tag.index)
             # FSDP's whole parameters are in a module only for a while.
-            if kind is nn.Parameter and use is not Use.PARAMETERS:
+            if type(tensor) is nn.Parameter and use is not Use.PARAMETERS:
                 memory.assign(home, Use.PARAMETERS)
 
     def operating(self, call: Call, tensors: list[torch.Tensor]) -> None:

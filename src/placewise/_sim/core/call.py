@@ -80,10 +80,10 @@ class Call:
 
     def __getitem__(self, name: str) -> Any:
         """An argument by its name in the schema; its default if left out, `None` if unknown."""
-        position = self.signature.positions.get(name)
-        if position is not None and position < len(self.args):
+        signature = self.signature
+        if name in signature.positions and (position := signature.positions[name]) < len(self.args):
             return self.args[position]
-        return self.kwargs.get(name, self.signature.defaults.get(name))
+        return self.kwargs[name] if name in self.kwargs else signature.defaults.get(name)
 
     def operand(self, name: str) -> Operand | None:
         return operand_of(name, self[name])

@@ -91,13 +91,10 @@ class Watchers(tuple[Watcher, ...], Watcher):
     """Tells each of them that has a method of its own for an event."""
 
     def __init__(self, _: Iterable[Watcher] = ()) -> None:
-        for event in _NOTICES:
+        for event in _EVENTS:
             own = (it for it in self if getattr(type(it), event) is not getattr(Watcher, event))
             if methods := [getattr(watcher, event) for watcher in own]:
                 setattr(self, event, methods[0] if len(methods) == 1 else partial(_tell, methods))
-
-    def needs_operators(self, tensors: list[torch.Tensor]) -> bool:
-        return any(watcher.needs_operators(tensors) for watcher in self)
 
     def exported(self, tensor: torch.Tensor, array: Any) -> Any:
         for watcher in self:
@@ -105,10 +102,12 @@ class Watchers(tuple[Watcher, ...], Watcher):
         return array
 
 
-# The events that have no answer.
-_NOTICES = [name for name in vars(Watcher) if name[0] != "_" and name not in vars(Watchers)]
+_EVENTS = [name for name in vars(Watcher) if name[0] != "_" and name not in vars(Watchers)]
 
 
-def _tell(methods: list[Callable[..., None]], *args: Any, **kwargs: Any) -> None:
-    for method in methods:
-        method(*args, **kwargs)
+def _tell(methods: list[Callable[..., Any]], *args: Any, **kwargs: Any) -> bool:
+    """Only `needs_operators` has an answer, and one yes is enough."""
+    for method in methods:  # noqa: SIM110, a generator is slower
+        if method(*args, **kwargs):
+            return True
+    return False

@@ -47,7 +47,10 @@ def running_target() -> Placement | None:
 
 def handed_over_by() -> FrameType | None:
     """The frame of the Python function that handed the running call to the mode, if one did."""
-    caller = next(filter(_is_mode, outwards(sys._getframe(1)))).f_back
+    frame: Any = sys._getframe(1)
+    while not _is_mode(frame):
+        frame = frame.f_back
+    caller = frame.f_back
     return caller.f_back if caller and caller.f_code is _HANDS_OVER else None
 
 

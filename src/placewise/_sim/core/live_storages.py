@@ -236,8 +236,8 @@ class LiveStorages:
 
     def use_of(self, storage: Any) -> Use | None:
         """`None` for a storage that has not been entered."""
-        holder = self._holder_of(storage)
-        return None if holder is None else holder.use
+        holder = self._holders.get(id(storage))
+        return holder.use if holder is not None and holder() is storage else None
 
     def enter(
         self,
@@ -262,8 +262,8 @@ class LiveStorages:
         if old is not None and old.index == index and old.size == size:
             return
         holder = _Holder(storage, self._on_death)
-        holder.key, holder.index, holder.size, holder.block = id(storage), index, size, None
-        holder.line, holder.shared = line or user_line(), False
+        holder.key, holder.index, holder.size = id(storage), index, size
+        holder.line, holder.block, holder.shared = line or user_line(), None, False
         holder.use = use if old is None else old.use
         request = 0 if index == HOST else size if weight is None else weight
         with self._lock:
@@ -375,8 +375,9 @@ class LiveStorages:
             block = allocator.allocate(request, holder.stream)
             if block is None:
                 raise self._out_of_memory(request, index)
-            totals = allocator.allocated, allocator.reserved
-            holder.number = timeline.add(holder.line, block.size, *totals, holder.use)
+            holder.number = timeline.add(
+                holder.line, block.size, allocator.allocated, allocator.reserved, holder.use
+            )
             holder.block = block
             timeline.peak_needed = max(timeline.peak_needed, allocator.needed)
         if old is not None:

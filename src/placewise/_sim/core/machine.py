@@ -117,15 +117,15 @@ class Machine:
 
     def placed(self, storage: torch.UntypedStorage, placement: Placement) -> None:
         """A storage was given a device or a new size."""
-        index, memory = placement.index, self.memory
-        if index != HOST:
-            self.made.setdefault(weakref.ref(storage, self.made.pop), state.syncs)
+        if (index := placement.index) != HOST:
+            made, memory = self.made, self.memory
+            made.setdefault(weakref.ref(storage, made.pop), state.syncs)
             if index not in self.contexts:
                 self.use(index)
             if not memory.exact:
                 if storage.nbytes() >= _LARGE or memory.use_of(storage):
                     memory.enter(storage, index)
-                if len(self.made) > self._most_uncounted:
+                if len(made) > self._most_uncounted:
                     self.count_small_storages()
         if self.watchers:
             self.watchers.placed(storage, placement)

@@ -69,6 +69,7 @@ class Placement:
 
     __slots__ = (
         "__weakref__",
+        "_guess",
         "derived",
         "device",
         "guessed",
@@ -93,6 +94,7 @@ class Placement:
         self.root = root
         self.guessed = guessed
         self.derived: Placement = self
+        self._guess: Placement | None = None
         # A tag outlives its simulation, and keeps its device type in one of another back end.
         self.device: torch.device
         self.name: str  # `str(device)`, interned, which is quicker to compare
@@ -109,7 +111,9 @@ class Placement:
         return self.root or self
 
     def as_guess(self) -> "Placement":
-        return Placement(self.index, How.COMPUTED, None, self.origin, guessed=True)
+        if self._guess is None:
+            self._guess = Placement(self.index, How.COMPUTED, None, self.origin, guessed=True)
+        return self._guess
 
     def for_result(self) -> "Placement":
         """CPU tensors are the usual culprits, so each also remembers the line that computed it."""
@@ -215,25 +219,24 @@ def parts_of(tensor: Any) -> list[torch.Tensor]:
     return [part for part in parts if isinstance(part, torch.Tensor) and part is not tensor]
 
 
-def tag_of(tensor: torch.Tensor) -> Placement | None:
+def tag_of(tensor: Any) -> Placement | None:
     tag: Placement | None
     try:
-        tag = tensor.untyped_storage()._placewise  # type: ignore[attr-defined]
+        if (tag := tensor.untyped_storage()._placewise) is not None:
+            return tag
     except RuntimeError:
         tag = home_of(tensor)._placewise
-    if tag is None and (parts := parts_of(tensor)):
-        tag = tag_of(parts[0])
+    if tag is None and type(tensor) not in PLAIN_TYPES and (parts := parts_of(tensor)):
+        return tag_of(parts[0])
     return tag
 
 
 def placement_of(tensor: torch.Tensor) -> Placement:
     """The tensor's tag. One that has none is given one."""
-    tag = tag_of(tensor)
-    if tag is None:
-        tag = surroundings.guess or Placement(HOST, How.UNKNOWN)
-        place(tensor, tag)
-        return tag_of(tensor) or tag
-    return tag
+    if (tag := tag_of(tensor)) is not None:
+        return tag
+    place(tensor, tag := surroundings.guess or Placement(HOST, How.UNKNOWN))
+    return tag_of(tensor) or tag
 
 
 def place_storage(storage: Any, placement: Placement) -> None:
@@ -249,8 +252,8 @@ def place_storage(storage: Any, placement: Placement) -> None:
 
 def place(tensor: torch.Tensor, placement: Placement) -> None:
     """Tag a tensor that shares no memory with one on another device."""
-    parts = parts_of(tensor)
-    if parts:  # A wrapper holds no memory of its own, so watchers are not told of it.
+    # A wrapper holds no memory of its own, so watchers are not told of it.
+    if type(tensor) not in PLAIN_TYPES and (parts := parts_of(tensor)):
         place(parts[0], placement)
         home_of(tensor)._placewise = tag_of(parts[0])  # Meta data stays off the GPU.
         settle(parts[1:], placement)  # The rest may be shared, or belong on the CPU.
@@ -260,8 +263,8 @@ def place(tensor: torch.Tensor, placement: Placement) -> None:
 
 def settle(result: Any, placement: Placement) -> None:
     """Tag what a call made. Views and operands keep their tag, unless it is a guess at this."""
-    kind = type(result)
-    if kind not in PLAIN_TYPES:
+    if type(result) not in PLAIN_TYPES:
+        kind = type(result)
         if issubclass(kind, _SEQUENCES):
             for item in result:
                 settle(item, placement)
@@ -280,13 +283,13 @@ def settle(result: Any, placement: Placement) -> None:
 def tensors_in(values: Iterable[Any]) -> list[torch.Tensor]:
     found = []
     for value in values:
-        kind = type(value)
-        if kind in ATOMS:  # `isinstance` is slow to say no for a tensor class.
-            continue
-        if kind in PLAIN_TYPES or issubclass(kind, torch.Tensor):
+        if type(value) in PLAIN_TYPES:
             found.append(value)
-        elif issubclass(kind, _SEQUENCES):
-            found += tensors_in(value)
+        elif type(value) not in ATOMS:  # `isinstance` is slow to say no for a tensor class.
+            if issubclass(type(value), _SEQUENCES):
+                found += tensors_in(value)
+            elif issubclass(type(value), torch.Tensor):
+                found.append(value)
     return found
 
 

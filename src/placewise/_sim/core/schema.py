@@ -42,7 +42,6 @@ class Signature(NamedTuple):
     implicit: bool  # That kernel is one that autograd takes apart.
     random: bool
     extension: bool
-    view: bool  # Its result is its first argument's memory, and it reads none of it.
 
 
 @functools.cache
@@ -66,7 +65,6 @@ def signature_of(operator: Operator) -> Signature:
         composite=composite,
         implicit=composite == _COMPOSITE_KEYS[0],
         extension=is_extension(namespace),
-        view=namespace == "aten" and name in VIEWS,
         random=torch.Tag.nondeterministic_seeded in operator.tags,
     )
 

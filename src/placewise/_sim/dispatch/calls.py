@@ -175,7 +175,7 @@ def _run_on_gpu(
     casting = state.autocast_used and under_autocast()
     form = None
     with unseen():
-        watched = current().watchers and not _skips_watchers(plan, args, kwargs)
+        watched = current().watchers and is_watched(plan, tensors)
         unusual = _any_unusual(tensors)
         if not (watched or plan.exact or unusual or any(p.guessed for p in devices)):
             form = plan.form_of(args, kwargs, sized=bool(devices))
@@ -245,13 +245,11 @@ def _require_room(error: Exception, target: Placement) -> None:
         ) from None
 
 
-def _skips_watchers(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """A view's size or index may be a GPU tensor, which is a wait."""
-    if not plan.skips_watchers:
-        return False
-    if plan.name.startswith("_foreach_"):
-        return not current().watchers.needs_operators(tensors_in(args))
-    return not tensors_in((*args[1:], *kwargs.values()))
+def is_watched(plan: Plan, tensors: list[torch.Tensor]) -> bool:
+    """Whether the machine's watchers must see the operators of this call on a GPU."""
+    if plan.is_view:
+        return len(tensors) > 1  # A view's size or index may be a GPU tensor, which is a wait.
+    return not plan.skips_watchers or current().watchers.needs_operators(tensors)
 
 
 def apply_rule(rule: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

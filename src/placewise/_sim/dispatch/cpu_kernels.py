@@ -59,16 +59,16 @@ def traits_of(operator: Operator, backend: Backend) -> Traits:
     return traits
 
 
-def rows_met(call: Call, tensors: list[torch.Tensor]) -> Sequence[Row]:
-    rows = traits_of(call.signature.operator, current().backend).rows
-    dtypes = {call.kwargs.get("dtype"), *[tensor.dtype for tensor in tensors]}
-    return [
-        row
-        for row in rows
-        if (row.dtypes is None or not dtypes.isdisjoint(row.dtypes))
-        and (row.setting is None or row.setting())
-        and (row.when is None or row.when(call))
-    ]
+def rows_met(call: Call, tensors: list[torch.Tensor], rows: Sequence[Row] = ()) -> Sequence[Row]:
+    """`rows` are its operator's, if they are at hand."""
+    dtypes, met = {call.kwargs.get("dtype")}, []
+    for tensor in tensors:
+        dtypes.add(tensor.dtype)
+    for row in rows or traits_of(call.signature.operator, current().backend).rows:
+        applies = row.dtypes is None or not dtypes.isdisjoint(row.dtypes)
+        if applies and (not row.setting or row.setting()) and (not row.when or row.when(call)):
+            met.append(row)
+    return met
 
 
 def run(call: Call, tensors: list[torch.Tensor], rows: Sequence[Row] | None = None) -> Any:

@@ -1,6 +1,6 @@
 """The exact path: a dispatch mode that judges and places each aten operator of a call."""
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -21,6 +21,7 @@ from placewise._sim.core.placement import (
     tensors_in,
 )
 from placewise._sim.core.refusal import refuse
+from placewise._sim.core.schema import VIEWS, signatures_named
 from placewise._sim.core.torch_private import (
     C,
     dispatch_depth,
@@ -36,11 +37,16 @@ from placewise._sim.core.torch_private import (
 
 from . import autocast, cpu_kernels, mode_stack, rng
 
+# By their ids, which are quicker to hash.
+_VIEWS = {id(it.operator) for name in VIEWS for it in signatures_named(name)}
 
-class _Exact(TorchDispatchMode, mode_stack.Ours):
-    """`guess` is where the tensors that C++ makes for itself are taken to be.
 
-    It notes what the operators under it needed, which tells whether their call could be fast.
+class exactly(TorchDispatchMode, mode_stack.Ours):
+    """Runs its body under the dispatch mode. An inner one takes an outer one's place meanwhile.
+
+    Tensors that C++ makes for itself are guessed to be where `placement` is. It notes what the
+    operators under it needed, which tells whether their call could be fast, and adds the names of
+    those that run on a GPU to `operators`.
     """
 
     supports_higher_order_operators = True
@@ -49,13 +55,37 @@ class _Exact(TorchDispatchMode, mode_stack.Ours):
     needed_in_backward = False
     waited = False
 
-    def __init__(self, guess: Placement, judging: bool, operators: set[str]) -> None:
-        self.guess = guess
+    def __init__(
+        self, placement: Placement | None, judging: bool = True, operators: set[str] | None = None
+    ) -> None:
+        self.guess = (placement or Placement(HOST, How.UNKNOWN)).as_guess()
         self.judging = judging
-        self.operators = operators
+        self.operators = set() if operators is None else operators
+
+    def __enter__(self) -> Self:
+        self._depth = function_depth()
+        self._before, surroundings.guess = surroundings.guess, self.guess
+        self._outer = running_mode() and pop_dispatch_mode()
+        push_dispatch_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        surroundings.guess = self._before
+        if running_mode() is self:
+            pop_dispatch_mode()
+        if self._outer:
+            push_dispatch_mode(self._outer)
+            # A wrapper has the graph of its parts' calls.
+            self._outer.needed_in_backward |= self.needed_in_backward
+        if function_depth() > self._depth:
+            mode_stack.turn_off()  # It was turned on for a subclass.
 
     def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if id(op) in _VIEWS and not types:
+            with unseen():
+                if _is_tagged_memory(args[0]):  # There is nothing to judge, place or watch.
+                    return op._op(*args, **kwargs)
         if types and any(map(is_wrapper, tensors_in((*args, *kwargs.values())))) and not faking():
             # The subclass goes first. We see what it calls, in Python and in the dispatcher.
             self.needed = True
@@ -71,8 +101,6 @@ class _Exact(TorchDispatchMode, mode_stack.Ours):
         backend, watchers = machine.backend, machine.watchers
         signature, rows, by_parts, may_wait = cpu_kernels.traits_of(op, backend)
         with unseen():
-            if signature.view and not types and _is_tagged_memory(args[0]):
-                return op._op(*args, **kwargs)  # There is nothing to judge, place or watch.
             tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
             tags = list(map(tag_of, tensors))
             target = self._target(tensors, tags, kwargs)
@@ -92,7 +120,7 @@ class _Exact(TorchDispatchMode, mode_stack.Ours):
             if signature.random:
                 rng.recover_generator(call)
             self.operators.add(signature.name)
-            met = cpu_kernels.rows_met(call, tensors) if rows else ()
+            met = cpu_kernels.rows_met(call, tensors, rows) if rows else ()
             for row in met:
                 self.needed = True
                 self.needed_in_backward |= row.backward
@@ -138,13 +166,16 @@ class _Exact(TorchDispatchMode, mode_stack.Ours):
                 return self.guess
             kwargs["device"] = torch.device("cpu")  # Only TorchScript gets here with a GPU.
             return Placement(current().checked(device.index), How.MADE, user_site())
+        for tag in tags:
+            if tag is not None and tag.index != HOST and not tag.guessed:
+                return tag.derived
         guess = host = None
-        for position, (tensor, tag) in enumerate(zip(tensors, tags, strict=True)):
+        for position, tag in enumerate(tags):
             if tag is None or tag.guessed:
                 guess = guess or tag or self.guess
-            elif tag.index != HOST:
-                return tag.derived
-            elif tensor.dim() and (position == 0 or tensor.is_floating_point()):
+            elif tensors[position].dim() and (
+                position == 0 or tensors[position].is_floating_point()
+            ):
                 host = host or tag  # not a scalar or an index, which may accompany a GPU tensor
         if guess is None and tags:
             return (host or tags[0] or self.guess).for_result()
@@ -163,7 +194,7 @@ class _Exact(TorchDispatchMode, mode_stack.Ours):
 
 
 # Set here, since torch wraps one found in the class body in a guard that imports `torch._dynamo`.
-_Exact.__torch_dispatch__ = _Exact.dispatch  # type: ignore[method-assign,assignment]
+exactly.__torch_dispatch__ = exactly.dispatch  # type: ignore[method-assign,assignment]
 
 
 def _finish(call: Call, result: Any, target: Placement, on_gpu: bool) -> Any:
@@ -184,9 +215,11 @@ def _all_dense(tensors: list[torch.Tensor]) -> bool:
     return all(t.layout == torch.strided and not (t.is_nested or t.is_quantized) for t in tensors)
 
 
-def _top() -> Any:
-    depth = dispatch_depth()
-    return dispatch_mode_at(depth - 1) if depth else None
+def running_mode() -> Any:
+    """The dispatch mode, if it is the innermost of this thread."""
+    if (depth := dispatch_depth()) and type(top := dispatch_mode_at(depth - 1)) is exactly:
+        return top
+    return None
 
 
 class suspended:
@@ -194,51 +227,16 @@ class suspended:
 
     __slots__ = ("_outer",)
 
-    def __enter__(self) -> Any:
-        self._outer = _top()
-        if isinstance(self._outer, _Exact):
-            pop_dispatch_mode()
+    def __enter__(self) -> None:
+        self._outer = running_mode() and pop_dispatch_mode()
 
     def __exit__(self, *_: object) -> None:
-        if isinstance(self._outer, _Exact):
+        if self._outer:
             push_dispatch_mode(self._outer)
-
-
-class exactly(suspended):
-    """Runs its body under the dispatch mode. An inner one takes an outer one's place meanwhile.
-
-    Tensors that C++ makes for itself are guessed to be where `placement` is. The names of the
-    operators that run on a GPU are added to `operators`.
-    """
-
-    __slots__ = ("_before", "_depth", "_mode")
-
-    def __init__(
-        self, placement: Placement | None, judging: bool = True, operators: set[str] | None = None
-    ) -> None:
-        guess = (placement or Placement(HOST, How.UNKNOWN)).as_guess()
-        self._mode = _Exact(guess, judging, set() if operators is None else operators)
-
-    def __enter__(self) -> _Exact:
-        self._depth = function_depth()
-        self._before, surroundings.guess = surroundings.guess, self._mode.guess
-        super().__enter__()
-        push_dispatch_mode(self._mode)
-        return self._mode
-
-    def __exit__(self, *_: object) -> None:
-        surroundings.guess = self._before
-        if _top() is self._mode:
-            pop_dispatch_mode()
-        super().__exit__()
-        if self._mode.needed_in_backward and isinstance(self._outer, _Exact):
-            self._outer.needed_in_backward = True  # A wrapper has the graph of its parts' calls.
-        if function_depth() > self._depth:
-            mode_stack.turn_off()  # It was turned on for a subclass.
 
 
 def clear_dispatch_stack() -> None:
     """Remove whatever an interrupt has left behind."""
     surroundings.guess = None
-    while isinstance(_top(), _Exact):
+    while running_mode():
         pop_dispatch_mode()

@@ -8,11 +8,10 @@ import numbers
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
 from placewise._sim.core.machine import as_device, current
 from placewise._sim.core.placement import is_gpu, legacy_type_name, simulated, tensors_in
-from placewise._sim.core.torch_private import any_autocast, faking, keys_kept, unseen
+from placewise._sim.core.torch_private import any_autocast, keys_kept, unseen
 
 from . import autocast
 from .plans import Plan
@@ -50,16 +49,10 @@ def from_alias(value: Any) -> Any:
     return _device(simulated.device_type, None if value.index == _CURRENT else value.index - _FIRST)
 
 
-_FAKE = frozenset({FakeTensor})
 # Their handlers need no values.
 _HANDLED = frozenset({"device", "_parse_to", "get_device", "record_stream"})
 # C++ builds the tensor on the CPU, and sees no need to move it to an alias.
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
-
-
-def is_fake_call(args: tuple[Any, ...]) -> bool:
-    """A fake tensor enters its mode by itself, after we have been asked."""
-    return faking() or not _FAKE.isdisjoint(map(type, args))
 
 
 def call(plan: Plan, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

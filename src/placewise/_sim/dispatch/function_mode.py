@@ -5,6 +5,7 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.overrides import TorchFunctionMode
 
 from placewise._sim.core.frame_tricks import calls_torch
@@ -14,6 +15,7 @@ from placewise._sim.core.placement import (
     ATOMS,
     HOST,
     PLAIN_TYPES,
+    Placement,
     first_gpu,
     guessing,
     placement_of,
@@ -22,18 +24,19 @@ from placewise._sim.core.placement import (
 )
 from placewise._sim.core.stand_ins import WITH_DEVICE, TorchPatches
 from placewise._sim.core.torch_private import (
+    dispatch_depth,
+    faking,
     no_function_override,
     subclasses_enabled,
     unseen,
 )
 
 from . import fake_calls, mode_stack
-from .calls import apply_rule, check_results, explain_failure, run, under_autocast
+from .calls import apply_rule, check_results, explain_failure, is_watched, run, under_autocast
+from .dispatch_mode import running_mode
 from .plans import Plan, follow_switches, plans
 from .python_functions import descend
 
-# An optimizer asks each parameter for its gradient several times a step, and for its step count.
-_ASKED_OFTEN = frozenset({"grad.__get__", "item"})
 _NUMBERS = ATOMS - {torch.dtype}  # A dtype may pick another overload, with rows of its own.
 
 
@@ -45,7 +48,6 @@ class Interceptor(TorchFunctionMode, mode_stack.Ours):
         try:
             plan = plans[func]
             target: Any = None
-            waits = False
             if (dtypes := plan.row_dtypes) is not None and not kwargs:
                 try:  # `_one_gpu`, written out for the commonest arguments
                     for value in args:
@@ -66,19 +68,20 @@ class Interceptor(TorchFunctionMode, mode_stack.Ours):
                     target = False
             elif plan.metadata_only:
                 return func(*args, **kwargs) if kwargs else func(*args)
-            if target is None and plan.unhandled and (target := _one_gpu(args, None)):
-                if kwargs:
-                    placing = "device" in kwargs or "pin_memory" in kwargs
-                    target = not placing and _one_gpu(kwargs.values(), target)
-                known = plan.fast_forms.get(plan.form_of(args, kwargs)) if target else None
-                target, waits = known is not None and target, bool(known)
-                if target and plan.needs.rule is not None:
-                    apply_rule(plan.needs.rule, args, kwargs or {})
-            if (
-                not target
-                or target.name not in state.fast
-                or (state.autocast_used and under_autocast())
-            ):
+            elif plan.is_getter and type(args[0]) in PLAIN_TYPES and state.machine:
+                return plan.handler(func, args, {})  # type: ignore[misc]
+            waits: bool | None = False
+            if not target:
+                if target is None and plan.unhandled:
+                    target, waits = _meets_no_row(plan, args, kwargs)
+                if not target:
+                    return _intercept(plan, func, types, args, kwargs or {})
+            if target.name not in state.fast and not _passes_watchers(plan, target, args, kwargs):
+                return _intercept(plan, func, types, args, kwargs or {})
+            if plan.is_view and not waits:  # It has its tag already, and autocast leaves it alone.
+                state.operations += 1
+                return func(*args, **kwargs) if kwargs else func(*args)
+            if state.autocast_used and under_autocast():
                 return _intercept(plan, func, types, args, kwargs or {})
 
             plan.last_call = state.operations = state.operations + 1
@@ -91,7 +94,7 @@ class Interceptor(TorchFunctionMode, mode_stack.Ours):
                 storage = result.untyped_storage()
                 is_new = storage._placewise is None
             except (AttributeError, RuntimeError):  # It is not one dense tensor.
-                is_new = None
+                is_new = False if plan.in_place else None
             if is_new:  # `settle`, written out
                 storage._placewise, storage._placewise_made = target, state.syncs
                 if storage.nbytes() >= state.large:
@@ -119,31 +122,58 @@ def install(patches: TorchPatches) -> None:
 def _one_gpu(
     values: Iterable[Any], target: Any, dtypes: Container[Any] = (), atoms: Container[Any] = ATOMS
 ) -> Any:
-    """Where results go, if every tensor is plain, on one unwatched GPU, and has none of `dtypes`.
+    """Where results go, if every tensor is plain, on one GPU, and has none of `dtypes`.
 
     Otherwise `False`, or `None` if there has been no tensor so far.
     """
+    name = target and target.name
     for value in values:
-        kind = type(value)
-        if kind in PLAIN_TYPES:
+        if type(value) in PLAIN_TYPES:
             try:
-                tag = value.untyped_storage()._placewise
-                if target is None:
-                    if tag.name not in state.fast:
+                if (tag := value.untyped_storage()._placewise).name is not name:
+                    if target is not None or tag.index == HOST:
                         return False
-                    target = tag.derived
-                elif tag.name is not target.name:
-                    return False
+                    target, name = tag.derived, tag.name
             except (AttributeError, RuntimeError):  # It has no tag, or no storage.
                 return False
             if dtypes and value.dtype in dtypes:
                 return False
-        elif kind is tuple or kind is list:
-            if (target := _one_gpu(value, target, dtypes, atoms)) is False:
+        elif type(value) not in atoms:
+            is_sequence = type(value) is list or type(value) is tuple
+            if not is_sequence or (target := _one_gpu(value, target, dtypes, atoms)) is False:
                 return False
-        elif kind not in atoms:
-            return False
+            name = target and target.name
     return target
+
+
+def _meets_no_row(plan: Plan, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, bool | None]:
+    """Where results go, if the call is known to meet no row, and whether the host may wait."""
+    placing = kwargs and ("device" in kwargs or "pin_memory" in kwargs)
+    if placing or not (state.fast or plan.skips_watchers):
+        return None, None
+    values, dtypes = (*args, *kwargs.values()) if kwargs else args, plan.all_row_dtypes
+    waits: bool | None = False
+    if dtypes is None or not (target := _one_gpu(values, None, dtypes, _NUMBERS)):
+        target = _one_gpu(values, None)
+        if not target or (waits := plan.fast_forms.get(plan.form_of(args, kwargs))) is None:
+            return None, None
+    if plan.needs.rule is not None:
+        apply_rule(plan.needs.rule, args, kwargs or {})
+    return target, waits
+
+
+def _passes_watchers(plan: Plan, target: Placement, args: tuple[Any, ...], kwargs: Any) -> bool:
+    """Whether a call on a watched GPU is fast all the same. If so, the watchers are told of it."""
+    if not plan.skips_watchers or target.index == HOST or target.name not in state.ready:
+        return False
+    tensors, watchers = (
+        tensors_in((*args, *kwargs.values()) if kwargs else args),
+        current().watchers,
+    )
+    if running_mode() or is_watched(plan, tensors):
+        return False
+    watchers.calling(plan.name, tensors)
+    return True
 
 
 class _Deferral(threading.local):
@@ -158,9 +188,10 @@ def _intercept(
 ) -> Any:
     if state.machine is None:  # A thread may outlive its simulation.
         return func(*args, **kwargs)
-    if plan.name in _ASKED_OFTEN and (answer := _at_a_glance(plan, func, args[0])):
-        return answer[0]
-    if fake_calls.is_fake_call(args):
+    if plan.name == "item" and _is_unwatched_on_host(args[0]):  # An optimizer's counts of steps.
+        return func(*args)
+    # A fake tensor enters its mode by itself, after we have been asked.
+    if (dispatch_depth() and faking()) or FakeTensor in map(type, args):
         return fake_calls.call(plan, func, types, args, kwargs)
     for kind in types:
         overrides = kind not in PLAIN_TYPES and kind.__torch_function__ is not no_function_override
@@ -177,21 +208,13 @@ def _intercept(
     return result
 
 
-def _at_a_glance(plan: Plan, func: Any, tensor: Any) -> tuple[Any, ...]:
-    """The call's result in a tuple, if there is nothing to check or to tag, and else no result."""
-    if type(tensor) not in PLAIN_TYPES:
-        return ()
+def _is_unwatched_on_host(tensor: Any) -> bool:
     try:
-        if plan.name == "item":
-            on_host = tensor.untyped_storage()._placewise.index == HOST
-            return (func(tensor),) if on_host and not current().watchers else ()
-        if not tensor.is_leaf:  # Asking would warn.
-            return ()
-        gradient = func(tensor)
-        placed = gradient is None or not gradient.untyped_storage()._placewise.guessed
-        return (gradient,) if placed else ()
-    except (AttributeError, RuntimeError):  # It has no tag or no storage, or is not one number.
-        return ()
+        if type(tensor) not in PLAIN_TYPES or tensor.untyped_storage()._placewise.index != HOST:
+            return False
+    except (AttributeError, RuntimeError):  # It has no tag, or no storage.
+        return False
+    return bool(state.fast) or not (running_mode() or current().watchers.needs_operators([tensor]))
 
 
 def _defer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -4,6 +4,7 @@ At the bottom it sees a call last, as the dispatcher would: after a default devi
 in, and after any mode of the program's has had its say.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import thread as pool
@@ -86,29 +87,20 @@ def turn_off() -> None:
 
 
 @contextmanager
-def _kept_as_found() -> Iterator[None]:
+def _after(switch: Callable[[], None]) -> Iterator[None]:
     was_on = is_on()
     try:
+        switch()
         yield
     finally:
         if is_on() != was_on:  # After an interrupt, this may run once the simulation is over.
             _rebuild(was_on and state.machine is not None)
 
 
-@contextmanager
-def seen() -> Iterator[None]:
-    """Run the program's code from inside a handler, where torch has popped the mode."""
-    with _kept_as_found():
-        turn_on()
-        yield
-
-
-@contextmanager
-def lifted() -> Iterator[None]:
-    """Take the mode off the stack for a while."""
-    with _kept_as_found():
-        turn_off()
-        yield
+# Runs the program's code from inside a handler, where torch has popped the mode.
+seen = functools.partial(_after, turn_on)
+# Takes the mode off the stack for a while.
+lifted = functools.partial(_after, turn_off)
 
 
 def call_lifted(function: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -17,11 +17,11 @@ from typing import Any
 
 import torch
 
-from placewise._sim.core.backend import LARGEST_HALF, Backend, Needs
+from placewise._sim.core.backend import LARGEST_HALF, Backend, Needs, Row
 from placewise._sim.core.placement import PLAIN_TYPES
 from placewise._sim.core.schema import VIEWS, is_extension, signatures_named
 from placewise._sim.core.stand_ins import EXTENSION, Handler, TorchPatches
-from placewise._sim.core.torch_private import OPERATOR_TYPES, C
+from placewise._sim.core.torch_private import OPERATOR_TYPES, C, Operator
 
 from .cpu_kernels import traits_of
 
@@ -55,12 +55,16 @@ class Plan:
     in_python: bool
     exact: bool  # Every call on a GPU takes the exact path.
     metadata_only: bool  # There is nothing to check or to tag.
+    is_getter: bool  # Its handler reads an attribute.
+    is_view: bool
+    in_place: bool  # It returns only its operands.
     skips_watchers: bool  # On one GPU, a watcher learns all of it from the results being placed.
     unhandled: bool  # The function mode may run it by itself.
     one_operator: bool
     random: bool  # It may be given a generator.
     # If not `None`, a call with no keyword, and no tensor of these dtypes, is known to be fast.
     row_dtypes: frozenset[torch.dtype] | None
+    all_row_dtypes: frozenset[torch.dtype] | None  # the same with keywords, once its rule holds
     # The forms that met no row, each with whether the host may wait in such a call.
     fast_forms: dict[Any, bool] = field(default_factory=dict)
     operators: set[str] = field(default_factory=set)  # those that its calls were seen to reach
@@ -88,11 +92,11 @@ def _form(values: Iterable[Any], sized: bool) -> tuple[Any, ...]:
         kind = type(value)
         if kind in PLAIN_TYPES:
             form.append((value.dtype, _pattern(value.shape)) if sized else (value.dtype,))
-        elif kind in _CONSTANTS:
-            form.append(value)
         elif kind is int or kind is float:
             form.append((kind, value if value in _SMALL else None, abs(value) > LARGEST_HALF))
-        elif issubclass(kind, tuple | list):
+        elif kind in _CONSTANTS:
+            form.append(value)
+        elif issubclass(kind, (tuple, list)):
             items = _form(value, sized)
             form.append((list, frozenset(items) if len(items) > _LONG else items))
         elif kind is slice:
@@ -122,6 +126,16 @@ def _name_of(function: Any) -> str:
     return str(name)
 
 
+def _needs_dtype(operator: Operator) -> bool:
+    arguments = operator._schema.arguments
+    return any(str(it.real_type) == "ScalarType" and not it.has_default_value() for it in arguments)
+
+
+def _dtypes_of(rows: Iterable[Row]) -> frozenset[torch.dtype] | None:
+    listed = [row.dtypes for row in rows]
+    return None if None in listed else frozenset().union(*filter(None, listed))
+
+
 def _plan(function: Any, backend: Backend, handlers: dict[str, Handler]) -> Plan:
     name = _name_of(function)
     is_operator = isinstance(function, OPERATOR_TYPES)
@@ -140,9 +154,11 @@ def _plan(function: Any, backend: Backend, handlers: dict[str, Handler]) -> Plan
     unhandled = not (metadata or handler or exact or in_python)
     overloads = [] if metadata else signatures_named(key)
     one_operator = bool(overloads) and not any(overload.implicit for overload in overloads)
-    rows = (row for it in overloads for row in traits_of(it.operator, backend).rows)
-    listed = [row.dtypes for row in rows if row.plain and (row.setting is None or row.setting())]
-    by_dtypes = unhandled and one_operator and not (None in listed or needs.rule or needs.waits)
+    by_dtypes = unhandled and one_operator and not needs.waits
+    rows = [(it, row) for it in overloads for row in traits_of(it.operator, backend).rows]
+    # A row with a setting that is not plain takes a watcher.
+    held = [(it, row) for it, row in rows if not row.setting or (row.plain and row.setting())]
+    plain = [row for it, row in held if row.plain and not _needs_dtype(it.operator)]
     return Plan(
         name,
         needs,
@@ -150,11 +166,15 @@ def _plan(function: Any, backend: Backend, handlers: dict[str, Handler]) -> Plan
         in_python,
         exact,
         metadata_only=metadata,
+        is_getter=bool(handler) and access == "__get__",
+        is_view=key in VIEWS,
+        in_place=one_operator and key.startswith("_foreach_") and key.endswith("_"),
         skips_watchers=key in VIEWS or key.startswith("_foreach_"),
         unhandled=unhandled,
         one_operator=one_operator,
         random=any(overload.random for overload in overloads),
-        row_dtypes=frozenset().union(*filter(None, listed)) if by_dtypes else None,
+        row_dtypes=_dtypes_of(plain) if by_dtypes and not needs.rule else None,
+        all_row_dtypes=_dtypes_of(row for _, row in held) if by_dtypes else None,
         operators={key} if one_operator else set(),
     )
 
