@@ -35,6 +35,19 @@ def test_a_stream_gives_its_handle_to_other_libraries(simulation):
     assert stream.__cuda_stream__() == (0, stream.cuda_stream)
 
 
+def test_methods_can_be_called_through_their_classes(simulation):
+    stream, graph, x = torch.cuda.Stream(), torch.cuda.CUDAGraph(), torch.ones(1, device="cuda")
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.Stream.wait_stream(stream, torch.cuda.current_stream())
+    with torch.cuda.graph(graph, stream=stream):
+        x += 1
+    torch.cuda.Event.record(start)
+    torch.cuda.CUDAGraph.replay(graph)
+    torch.cuda.Event.record(end)
+    torch.cuda.Event.synchronize(end)
+    assert torch.cuda.Event.elapsed_time(start, end) > 0 and x.item() == 2
+
+
 def test_events_on_two_gpus_have_no_time_between_them(simulation):
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     start.record(torch.cuda.current_stream(0))

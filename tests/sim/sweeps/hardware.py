@@ -23,7 +23,7 @@ from pathlib import Path
 
 import torch
 from harness import CPU, copy_to, gradients, tensors
-from opinfo import label, samples
+from opinfo import label, main_dtype, samples
 from torch.utils._pytree import tree_map
 
 import placewise
@@ -33,9 +33,10 @@ from placewise._verify.worker import normalised
 DTYPES = "bool uint8 int16 int32 int64 float16 bfloat16 float64 complex64".split()
 
 
-def some(op, count, dtype=torch.float32):
+def some(op, count, dtype=None):
     """Samples from all over the list, with their numbers. They train if the operator can."""
     random.seed(0)
+    dtype = dtype or main_dtype(op) or torch.float32
     trains = op.supports_autograd and dtype in op.supported_backward_dtypes("cuda")
     trains &= dtype.is_floating_point or dtype.is_complex
     with suppress(Exception):

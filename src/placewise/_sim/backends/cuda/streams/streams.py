@@ -17,6 +17,7 @@ from placewise._sim.core.refusal import refuse
 from placewise._sim.core.stand_ins import TorchPatches, class_stand_in
 from placewise._sim.core.torch_private import C
 
+from .capture import CUDAGraph
 from .capture import install as install_graphs
 from .order import CapturedStreams, Mark, capture_of, captures
 from .races import Races
@@ -345,9 +346,21 @@ def _new(cls: type, *args: Any, **kwargs: Any) -> Any:
     return _CONSTRUCTORS[real](*args, **kwargs)
 
 
+def _through_the_class(original: Any, instance: Any, *args: Any, **kwargs: Any) -> Any:
+    """A call such as `torch.cuda.Stream.synchronize(stream)` finds the real class's method."""
+    if isinstance(instance, Stream | Event | CUDAGraph):
+        return getattr(instance, original.__name__)(*args, **kwargs)
+    return original(instance, *args, **kwargs)
+
+
 def install(patches: TorchPatches) -> None:
     for real in _CONSTRUCTORS:
         patches.set(real, "__new__", staticmethod(_new))
+    for ours in (Stream, Event, CUDAGraph):
+        real = getattr(torch.cuda, ours.__name__)
+        for name in vars(ours).keys() & vars(real).keys():
+            if not name.startswith("_"):
+                patches.wrap(real, name, _through_the_class)
     for name, stand_in in _STAND_INS.items():
         patches.set(torch.cuda, name, stand_in)
     patches.set(torch, "Stream", _ANY_STREAM)
