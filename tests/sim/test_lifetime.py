@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -239,3 +240,17 @@ def test_a_simulations_own_memory_stays_flat():
         optimizer = torch.optim.SGD(layer.parameters())
         early = objects_after(1000)
         assert objects_after(9000) - early < 900
+
+
+def test_threads_work_out_shapes_without_values_at_the_same_time():
+    def sizes(first):
+        return [torch.ones(1 << 18, n, device="cuda").sin().size(1) for n in range(first, 60, 4)]
+
+    interval = sys.getswitchinterval()
+    try:
+        with placewise.simulate(values=False), ThreadPoolExecutor(4) as pool:
+            sys.setswitchinterval(1e-6)
+            found = [size for some in pool.map(sizes, range(4)) for size in some]
+    finally:
+        sys.setswitchinterval(interval)
+    assert sorted(found) == list(range(60))

@@ -8,6 +8,7 @@ import enum
 import functools
 import logging
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -95,7 +96,8 @@ def _key(values: Iterable[Any], any_float: bool) -> tuple[Any, ...]:
 
 
 @functools.cache
-def _fake_mode() -> Any:
+def _fake_mode(thread: int) -> Any:
+    """A mode notes that it is in a kernel, so threads cannot share one."""
     return fake_tensor.FakeTensorMode(allow_fallback_kernels=False)
 
 
@@ -104,9 +106,9 @@ def _worked_out(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Re
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
 
     log = logging.getLogger(fake_tensor.__name__)  # It would repeat each error that it raises.
-    was_disabled, log.disabled = log.disabled, True
+    log.addFilter(silence := lambda record: False)
     try:
-        with guessing(None), _fake_mode(), torch.no_grad():
+        with guessing(None), _fake_mode(threading.get_ident()), torch.no_grad():
             args = tree_map_only(torch.Tensor, fake, list(args))
             kwargs = {name: tree_map_only(torch.Tensor, fake, it) for name, it in kwargs.items()}
             given = tensors_in((*args, *kwargs.values()))
@@ -117,7 +119,7 @@ def _worked_out(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> Re
     except tuple(_LACKS) as error:
         return _LACKS[type(error)]
     finally:
-        log.disabled = was_disabled
+        log.removeFilter(silence)
     return _described(result, given, shapes)
 
 
