@@ -5,6 +5,7 @@ import os
 
 import pytest
 
+from placewise._children.environment import OPTIONS
 from placewise._options import SIMULATION, TABLE, Options, flags, words
 from placewise._options.flags import ENCLOSING_RUN, FLAG, INI, Setting
 from placewise._run import with_checked_files
@@ -92,7 +93,7 @@ def _of_ini_file(config: pytest.Config) -> _Settings:
 
 def _of_enclosing_run() -> _Settings:
     """What `placewise run`, or the simulation that started this process, was asked for."""
-    if not (encoded := os.environ.get("PLACEWISE_SIMULATION")):
+    if not (encoded := os.environ.get(OPTIONS)):
         return {}
     outer = Options.decode(encoded)
     names = [name for name in (*outer.given, "record") if TABLE[name].inherited]
@@ -106,7 +107,7 @@ def _settle(settings: _Settings, no_audit: bool) -> None:
     def rank(name: str) -> int:
         return settings[name].rank if name in settings else -1
 
-    is_enclosed = "PLACEWISE_SIMULATION" in os.environ
+    is_enclosed = OPTIONS in os.environ
     if "gpus" in settings and not settings["gpus"].value:  # Zero turns a simulation off.
         if rank("gpus") == rank("devices") == INI and "audit" not in settings:
             raise ValueError(
