@@ -40,6 +40,8 @@ PAIRS = {
         lambda: torch.einsum("ij,jk->ik", longs(2, 2), longs(2, 2)),
     ),
     "operator": (lambda: ones(2, 2).mm(ones(2, 2)), lambda: longs(2, 2).mm(longs(2, 2))),
+    "keyword": (lambda: ones(2, 2).mm(mat2=ones(2, 2)), lambda: longs(2, 2).mm(mat2=longs(2, 2))),
+    "option": (lambda: ones(2).histc(bins=2), lambda: ones(2).half().histc(bins=2)),
     "devices": (lambda: ones().add_(torch.ones(())), lambda: torch.ones(()).add_(ones())),
     "scalar": (lambda: ones(1) * torch.ones(()), lambda: ones(1) * torch.ones(1)),
 }
@@ -129,6 +131,8 @@ def test_calls_that_break_no_limit_keep_the_fast_path(simulation, monkeypatch):
         (lambda x: x.nonzero(), True),
         (lambda x: torch.normal(x, x), True),
         (lambda x: torch.zeros(x.long()[0]), True),
+        (lambda x: x.add(x, alpha=x[0]), True),
+        (lambda x: x.add(x, alpha=2).sum(dim=0), False),
         (lambda x: x[1:].copy_(x[:1]).where(x > 0, x), False),
     ],
 )
@@ -146,3 +150,21 @@ def test_the_operators_of_fast_calls_are_known(simulation):
         assert not plans.operators_since(start)
         F.linear(given, given).relu()
         assert {"mm", "relu"} <= plans.operators_since(start)
+
+
+def test_one_operator_is_fast_from_its_first_call(simulation, monkeypatch):
+    given = ones(2, 2, dtype=torch.double)
+    monkeypatch.setattr(calls, "exactly", None)
+    assert given.mm(given).sum(dim=0, keepdim=True).view(2).is_cuda
+
+
+def test_a_recorded_run_hears_of_the_tensors_of_views_and_of_lists(monkeypatch):
+    with placewise.simulate():
+        viewed, listed = ones(128), ones(256)
+    with placewise.simulate(record=True):
+        torch.cuda.init()
+        monkeypatch.setattr(calls, "exactly", None)
+        viewed.view(2, 64)
+        assert torch.cuda.memory_allocated() == viewed.nbytes
+        (root,) = torch._foreach_sqrt([listed])
+        assert torch.cuda.memory_allocated() == viewed.nbytes + listed.nbytes + root.nbytes

@@ -219,11 +219,10 @@ def parts_of(tensor: Any) -> list[torch.Tensor]:
     return [part for part in parts if isinstance(part, torch.Tensor) and part is not tensor]
 
 
-def tag_of(tensor: Any) -> Placement | None:
+def tag_of(tensor: torch.Tensor) -> Placement | None:
     tag: Placement | None
     try:
-        if (tag := tensor.untyped_storage()._placewise) is not None:
-            return tag
+        tag = tensor.untyped_storage()._placewise  # type: ignore[attr-defined]
     except RuntimeError:
         tag = home_of(tensor)._placewise
     if tag is None and type(tensor) not in PLAIN_TYPES and (parts := parts_of(tensor)):

@@ -41,7 +41,7 @@ from . import autocast, cpu_kernels, mode_stack, rng
 _VIEWS = {id(it.operator) for name in VIEWS for it in signatures_named(name)}
 
 
-class exactly(TorchDispatchMode, mode_stack.Ours):
+class exactly(TorchDispatchMode):
     """Runs its body under the dispatch mode. An inner one takes an outer one's place meanwhile.
 
     Tensors that C++ makes for itself are guessed to be where `placement` is. It notes what the

@@ -1,6 +1,5 @@
 """The function mode, through which every torch call passes. Its first half is the fast path."""
 
-import threading
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -22,7 +21,7 @@ from placewise._sim.core.placement import (
     settle,
     tensors_in,
 )
-from placewise._sim.core.stand_ins import WITH_DEVICE, TorchPatches
+from placewise._sim.core.stand_ins import WITH_DEVICE, ThreadValue, TorchPatches
 from placewise._sim.core.torch_private import (
     dispatch_depth,
     faking,
@@ -37,10 +36,11 @@ from .dispatch_mode import running_mode
 from .plans import Plan, follow_switches, plans
 from .python_functions import descend
 
+_deferring = ThreadValue(False)
 _NUMBERS = ATOMS - {torch.dtype}  # A dtype may pick another overload, with rows of its own.
 
 
-class Interceptor(TorchFunctionMode, mode_stack.Ours):
+class Interceptor(TorchFunctionMode):
     @calls_torch
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -70,10 +70,10 @@ class Interceptor(TorchFunctionMode, mode_stack.Ours):
                 return func(*args, **kwargs) if kwargs else func(*args)
             elif plan.is_getter and type(args[0]) in PLAIN_TYPES and state.machine:
                 return plan.handler(func, args, {})  # type: ignore[misc]
-            waits: bool | None = False
+            waits = False
             if not target:
                 if target is None and plan.unhandled:
-                    target, waits = _meets_no_row(plan, args, kwargs)
+                    target, waits = _meets_no_row(plan, args, kwargs or {})
                 if not target:
                     return _intercept(plan, func, types, args, kwargs or {})
             if target.name not in state.fast and not _passes_watchers(plan, target, args, kwargs):
@@ -92,7 +92,7 @@ class Interceptor(TorchFunctionMode, mode_stack.Ours):
                 raise
             try:
                 storage = result.untyped_storage()
-                is_new = storage._placewise is None
+                is_new: bool | None = storage._placewise is None
             except (AttributeError, RuntimeError):  # It is not one dense tensor.
                 is_new = False if plan.in_place else None
             if is_new:  # `settle`, written out
@@ -146,41 +146,32 @@ def _one_gpu(
     return target
 
 
-def _meets_no_row(plan: Plan, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, bool | None]:
+def _meets_no_row(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, bool]:
     """Where results go, if the call is known to meet no row, and whether the host may wait."""
-    placing = kwargs and ("device" in kwargs or "pin_memory" in kwargs)
-    if placing or not (state.fast or plan.skips_watchers):
-        return None, None
-    values, dtypes = (*args, *kwargs.values()) if kwargs else args, plan.all_row_dtypes
-    waits: bool | None = False
-    if dtypes is None or not (target := _one_gpu(values, None, dtypes, _NUMBERS)):
+    if "device" in kwargs or "pin_memory" in kwargs or not (state.fast or plan.skips_watchers):
+        return None, False
+    values, target, waits = (*args, *kwargs.values()) if kwargs else args, None, None
+    # A tensor among the keywords may be read as a number, which is a wait that the form tells of.
+    if plan.all_row_dtypes is not None and not tensors_in(kwargs.values()):
+        target = _one_gpu(values, None, plan.all_row_dtypes, _NUMBERS)
+    if not target:
         target = _one_gpu(values, None)
         if not target or (waits := plan.fast_forms.get(plan.form_of(args, kwargs))) is None:
-            return None, None
+            return None, False
     if plan.needs.rule is not None:
-        apply_rule(plan.needs.rule, args, kwargs or {})
-    return target, waits
+        apply_rule(plan.needs.rule, args, kwargs)
+    return target, bool(waits)
 
 
 def _passes_watchers(plan: Plan, target: Placement, args: tuple[Any, ...], kwargs: Any) -> bool:
     """Whether a call on a watched GPU is fast all the same. If so, the watchers are told of it."""
     if not plan.skips_watchers or target.index == HOST or target.name not in state.ready:
         return False
-    tensors, watchers = (
-        tensors_in((*args, *kwargs.values()) if kwargs else args),
-        current().watchers,
-    )
+    tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
     if running_mode() or is_watched(plan, tensors):
         return False
-    watchers.calling(plan.name, tensors)
+    current().watchers.calling(plan.name, tensors)
     return True
-
-
-class _Deferral(threading.local):
-    pending = False
-
-
-_deferral = _Deferral()
 
 
 def _intercept(
@@ -223,17 +214,13 @@ def _defer(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     Declining would do that, but one that turns modes off would then return untagged results. So
     the call is made again, and declined the second time.
     """
-    if _deferral.pending:
-        _deferral.pending = False
+    if _deferring.value:
+        _deferring.value = False
         return NotImplemented
     with unseen():
         source = first_gpu(map(placement_of, tensors_in((args, list(kwargs.values())))))
-    try:
-        with guessing(source), mode_stack.seen():
-            _deferral.pending = True
-            result = func(*args, **kwargs)
-    finally:
-        _deferral.pending = False
+    with guessing(source), mode_stack.seen(), _deferring.set(True):
+        result = func(*args, **kwargs)
     if source is not None:
         with unseen():
             settle(result, source.derived)

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from placewise._sim.core.machine import state
-from placewise._sim.core.stand_ins import TorchPatches
+from placewise._sim.core.stand_ins import ThreadValue, TorchPatches
 from placewise._sim.core.torch_private import (
     function_depth,
     function_mode_at,
@@ -20,22 +20,13 @@ from placewise._sim.core.torch_private import (
     push_function_mode,
 )
 
-
-class Ours:
-    """Marks placewise's modes."""
-
-
-class _Thread(threading.local):
-    attached = False
-
-
-_thread = _Thread()
-_mode: list[Ours] = []
+_attached = ThreadValue(False)
+_mode: list[Any] = [None]
 # Each is called with True as a thread joins the simulation, and with False as it leaves.
 followers: list[Callable[[bool], None]] = []
 
 
-def use(mode: Ours) -> None:
+def use(mode: Any) -> None:
     _mode[:] = [mode]
 
 
@@ -46,7 +37,7 @@ def is_on() -> bool:
 def programs_modes() -> list[Any]:
     """The modes on this thread's stack other than ours, from the bottom."""
     stack = map(function_mode_at, range(function_depth()))
-    return [mode for mode in stack if not isinstance(mode, Ours)]
+    return [mode for mode in stack if mode is not _mode[0]]
 
 
 def _rebuild(with_ours: bool) -> None:
@@ -61,7 +52,7 @@ def attach() -> None:
     """Bring this thread into the simulation."""
     for follow in followers:
         follow(True)
-    _thread.attached = True
+    _attached.value = True
     _rebuild(with_ours=True)
 
 
@@ -69,11 +60,11 @@ def detach() -> None:
     for follow in followers:
         follow(False)
     _rebuild(with_ours=False)
-    _thread.attached = False
+    _attached.value = False
 
 
 def is_attached() -> bool:
-    return _thread.attached
+    return _attached.value
 
 
 def turn_on() -> None:
