@@ -241,25 +241,19 @@ class _GraphMark:
     """Lives as long as the autograd graph of a call that met a row for `backward`."""
 
 
-_marks: list[weakref.ref[_GraphMark]] = []  # with no callbacks, in which Ctrl-C would be lost
+# A mark leaves by a C function, since Ctrl-C would be lost in a callback of Python's.
+_marks: set[weakref.ref[_GraphMark]] = set()
 
 
 def watch_backward_of(result: Any) -> None:
     for tensor in tensors_in([result]):
         if (node := tensor.grad_fn) is not None:
-            if len(_marks) % 256 == 255:
-                _forget_dead_graphs()
             metadata: Any = node.metadata
-            _marks.append(weakref.ref(metadata.setdefault("placewise", _GraphMark())))
-
-
-def _forget_dead_graphs() -> None:
-    _marks[:] = [mark for mark in _marks if mark() is not None]
+            _marks.add(weakref.ref(metadata.setdefault("placewise", _GraphMark()), _marks.discard))
 
 
 def backward_needs_exact_path(roots: Sequence[Any] = ()) -> bool:
     """The CPU cannot even sum complex32 gradients."""
-    _forget_dead_graphs()
     if current().backend.checks_backward or _marks or C._get_deterministic_algorithms():
         return True
     return any(root.dtype == torch.complex32 for root in tensors_in(roots))
