@@ -226,7 +226,7 @@ def tag_of(tensor: torch.Tensor) -> Placement | None:
     except RuntimeError:
         tag = home_of(tensor)._placewise
     if tag is None and type(tensor) not in PLAIN_TYPES and (parts := parts_of(tensor)):
-        return tag_of(parts[0])
+        tag = tag_of(parts[0])
     return tag
 
 
