@@ -26,6 +26,7 @@ _STATE = struct.Struct("=QQ")
 _WORD = 0xFFFFFFFF
 _BLOCK = 256  # threads
 _FEW = 512  # Up to this many threads, one Python integer holds a word of each, and is quicker.
+_MOST_SLOW = 1 << 13  # Up to this many elements, the CPU's own dropout is quicker.
 _CHUNK = 1 << 14  # threads at a time, whose words stay in the processor's cache
 
 ROWS = Rows()
@@ -85,15 +86,20 @@ class PhiloxGenerator(rng.GpuGenerator):
         with self._lock:
             if self._offset is None:
                 return super().draw(call, compute)
-            C.Generator.manual_seed(self, hash((self._seed, self._offset)))
-            result = super().draw(call, compute)
+            # Many operators take no generator, so they find its seed in the CPU's.
+            host = torch.default_generator if call["generator"] is None else self
+            saved = C.Generator.get_state(host)
+            try:
+                C.Generator.manual_seed(host, hash((self._seed, self._offset)))
+                result = compute()
+            finally:
+                C.Generator.set_state(host, saved)
             stream, tensors = _Stream(self._seed, self._offset), tensors_in([result, call.args])
             sample = _SAMPLERS.get(call.signature.stem.removesuffix("_like"))
             if sample and call.signature.namespace == "aten" and have_values(tensors):
                 with undispatched():
                     sample(stream, call, result)
-            largest = max((tensor.numel() for tensor in tensors), default=0)
-            self._offset += stream.used or _used_by(largest)
+            self._offset += stream.used or _used_by(max(map(Tensor.numel, tensors), default=0))
         return result
 
 
@@ -269,13 +275,13 @@ def kept(like: Tensor, p: float, generator: torch.Generator | None = None) -> Te
     One draw of 64 bits serves four elements, which is several times quicker than `bernoulli_`.
     """
     draws = like.new_empty(like.numel() // 4 + 1, dtype=torch.int64)
-    draws = draws.random_(-(2**63), None, generator=generator).view(torch.int16)[: like.numel()]
+    draws = draws.random_(-(2**63), None, generator=generator).view(torch.int16)
     mask = torch.empty_like(like, dtype=torch.promote_types(like.dtype, torch.float32))
-    _in_memory_order(mask).view(-1).copy_(draws)
+    mask.copy_(draws.as_strided(mask.shape, mask.stride()))
     return mask.ge_(p * 2**16 - 2**15)
 
 
-@ROWS.computes("native_dropout", when=lambda it: it["input"].numel() > _CHUNK and rng.draws(it))
+@ROWS.computes("native_dropout", when=lambda it: it["input"].numel() > _MOST_SLOW and rng.draws(it))
 def _quick_dropout(call: Call) -> Any:
     given, p = call["input"], call["p"]
     coarse = not 2**-10 < p < 1 - 2**-10 or not given.is_floating_point()
