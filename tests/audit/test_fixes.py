@@ -68,9 +68,11 @@ def test_a_tensor_that_is_written_to_is_not_copied(write, use):
 
 def test_a_device_is_not_taken_from_what_other_calls_may_lack(write):
     text = """\
-        def f(x, mask=None, scale: float | Tensor = 1.0):
+        def f(x, mask=None, scale: float | Tensor = 1.0, *, data: NdarrayOrTensor):
+            n = data.shape
             if x.dim():
                 y = x.flatten()
             z = torch.ones(3)"""
     (names,) = fixes.probes(finding_in(write, text, FixKind.PASS_DEVICE)).values()
-    assert "x.device" in names and not {"mask.device", "scale.device", "y.device"} & set(names)
+    assert "x.device" in names
+    assert not {"mask.device", "scale.device", "y.device", "data.device"} & set(names)

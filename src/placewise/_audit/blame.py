@@ -270,6 +270,8 @@ class Judge:
         is_chosen = operand.index == HOST and origin.how in (How.MADE, How.MOVED)
         if is_chosen and is_indirect and not self.mover.stale:
             return None  # It may be a setting, which a user with a GPU would have changed.
+        if is_chosen and not fix and self.mover.has_loose_layers:
+            return None  # A user who moves only the whole model has those layers on the CPU too.
         key: object = line
         kept = []
         if found and not fix and (holding := found[0]).role is not Role.REGISTERED:
@@ -292,7 +294,7 @@ class Judge:
                 FixKind.MOVE_RESULT, "that call gives a CPU tensor. Follow it with .to(device)"
             )
         elif made and not (found or fix):
-            fix = Fix(FixKind.PASS_DEVICE, f"pass the device on to {made[0].co_name}()")
+            fix = Fix(FixKind.PASS_DEVICE, "pass the device on in that call")
         elif is_indirect and not found and origin.how is How.DEFAULTED:
             text = "the device there is None, which means the CPU. Take it from the inputs"
             fix = Fix(FixKind.PASS_DEVICE, text)

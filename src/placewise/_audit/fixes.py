@@ -59,6 +59,8 @@ def _devices(
     if "device" in names or any(getattr(it, "id", "") == "device" for it in before):
         yield "device"
     seen = _tensors_among(before)
+    # An array has a shape too.
+    arrays = {it.arg for it, _ in parameters if "array" in ast.unparse(it).lower()[len(it.arg) :]}
     doubtful = {it.arg for it, default in parameters if default or it.annotation}
     doubtful -= {*annotated, *seen}
     reads = (it for it in own if isinstance(it, ast.Name | ast.Attribute))
@@ -68,7 +70,8 @@ def _devices(
     partners = sorted(name for it in failing for name in source.names_in(it) & bound)
     likely = [*annotated, *sorted(operands, key=len), *partners, *seen, *names, *lists]
     tensors = [*_tensors_among(own), *(it for it in likely if it not in doubtful)]
-    yield from (f"{it}.device" for it in (*tensors, *_weights(statements)) if "(" not in it)
+    tensors = [it for it in tensors if it not in arrays and "(" not in it]
+    yield from (f"{it}.device" for it in (*tensors, *_weights(statements)))
 
 
 def _tensors_among(nodes: list[ast.AST]) -> list[str]:

@@ -83,6 +83,7 @@ class Mover:
         self.stuck: list[tuple[type, Exception]] = []  # the classes for which that raised
         self.used: list[History] = []
         self.met_generator = self.made_twins = False
+        self.has_loose_layers = False  # A module was made from layers that its `.to()` leaves.
         self.switches: set[str] = set()  # such as `use_cuda`, where it is off
         self.guessed: set[str] = set()  # the plain attributes of which no twin told
         # Attributes that still say "cpu" after the move, by the origin of what is made with them.
@@ -206,7 +207,11 @@ class Mover:
             twin = functools.cache(lambda: self._twin_in_model(value))
         moved = self._to(value) if is_argument else value
         if is_argument and history and (calls := history.calls()):
+            before = len(self.modules)
             self._first_step(calls[0], value)  # It may hold what it was made from.
+            if isinstance(value, nn.Module) and self.modules[before:] and not self.stuck:
+                layers = set(map(id, nn.Module.modules(value)))
+                self.has_loose_layers |= not layers.issuperset(map(id, self.modules[before:]))
         if self._moves.remade and history and (is_argument or is_layer):
             if (other := twin()) is None:
                 raise Unmovable("its object could not be made again")

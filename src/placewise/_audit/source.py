@@ -109,7 +109,8 @@ def parameters(function: Function | None) -> list[tuple[ast.arg, ast.expr | None
 def tensor_parameters(function: Function | None) -> list[str]:
     """Those that are annotated as a tensor and as nothing else."""
     texts = {it.arg: ast.unparse(it.annotation or it) for it, no in parameters(function) if not no}
-    return [name for name, text in texts.items() if re.fullmatch(r"'?(\w+\.)?\w*Tensor'?", text)]
+    only = r"'?(\w+\.)?\w*(?<!Or)Tensor'?"
+    return [name for name, text in texts.items() if re.fullmatch(only, text)]
 
 
 @functools.cache
