@@ -82,7 +82,14 @@ def test_each_kind_of_bug_is_found_once_and_nothing_else(run_pytest, write, tmp_
     assert "torch.ones(3)  # note, unreached" in report.audit.unreached[0].source
     unchecked = {gap.function: gap.text for gap in report.gaps if gap.kind != "expected"}
     assert unchecked.pop("connects") == "it uses the network"
-    assert sorted(unchecked) == ["Deferred.start", "checks", "configured", "crashes", "sends", "typo"]
+    assert sorted(unchecked) == [
+        "Deferred.start",
+        "checks",
+        "configured",
+        "crashes",
+        "sends",
+        "typo",
+    ]
     assert ended.stdout.endswith("7 functions not checked in full\n")
     assert "self.mean = torch.zeros(3)" in (tmp_path / "r.html").read_text()
 

@@ -1,12 +1,16 @@
 """The edits that the audit proposes, before a replay has tried them."""
 
 import ast
+import time
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from placewise._audit import fixes, source
 from placewise._audit.results import Finding
-from placewise._report.rows import AUDITED, Error, Fix, FixKind
+from placewise._report import Report
+from placewise._report.rows import AUDITED, Audit, Edit, Error, Fix, FixKind
 
 START = "import torch as th\nclass Layer:\n    def __init__(self, x: Tensor):\n"
 
@@ -64,6 +68,14 @@ def test_what_is_a_list_elsewhere_is_not_made_a_buffer(write):
 def test_a_tensor_that_is_written_to_is_not_copied(write, use):
     finding = finding_in(write, f"def f(self, x):\n {use}", FixKind.OTHER, "Layer.a")
     assert list(fixes.proposals(finding, {finding.met[:2]: "x.device"})) == []
+
+
+def test_of_two_diffs_for_one_line_the_second_is_left_for_the_next_run(write):
+    error = finding_in(write, "f(a, b)\n", FixKind.OTHER).error
+    errors = [replace(error, edits=[Edit(error.file, 1, "f(a, b)", it)]) for it in ("g(a)", "g(b)")]
+    report = Report("A100", False, errors=errors, audit=Audit(["module"], ["cuda"], 1, 1))
+    assert "run again" in fixes.applied(report, time.time_ns()).audit.fixed[0]
+    assert Path(error.file).read_text().strip() == "g(a)"
 
 
 def test_a_device_is_not_taken_from_what_other_calls_may_lack(write):

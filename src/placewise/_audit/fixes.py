@@ -295,10 +295,13 @@ def applied(report: Report, started_ns: int) -> Report:
     """Change the files. One that was changed after `started_ns` is left alone."""
     assert report.audit is not None
     taken: dict[Line, Edit] = {}
+    lines, faults = [], []
     for error in report.errors:  # Two fixes of one line were each tried without the other.
         if all(taken.get((it.file, it.line), it) == it for it in error.edits):
             taken |= {(it.file, it.line): it for it in error.edits}
-    lines, faults = [], []
+        else:
+            where = place(Entry(*error.cause_line, "", 0))
+            lines.append(f"the diff for {where} changes the same line as another; run again for it")
     for file in sorted({file for file, _ in taken}):
         edits = [edit for edit in taken.values() if edit.file == file]
         name = place(Entry(file, 0, "", 0)).rpartition(":")[0]

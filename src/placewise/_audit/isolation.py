@@ -15,6 +15,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from placewise._dry_run.guard import BY_NAME
 from placewise._dry_run.replacing import replace_everywhere
 from placewise._patching import Patches
 
@@ -39,24 +40,12 @@ _EFFECTS = {
         "it uses the network",
     ),
 }
-# Functions that are given a file's name: its position, its keyword, and their mode as `open` would
-# spell it. With no mode here, the next argument has it.
-_BY_NAME = {
-    "io:open": (0, "file", ""),
-    "os:open": (0, "path", ""),
-    "os:stat": (0, "path", "r"),
-    "os:dup": (0, "", "r"),  # NumPy reads and writes through it.
-    "os:chmod": (0, "path", "a"),
-    "os:utime": (0, "path", "a"),
-    "torch:_C.PyTorchFileWriter.__init__": (1, "file_name", "w"),
-    "torch:_C.PyTorchFileReader.__init__": (1, "file_name", "r"),
-    "torch:_C.import_ir_module": (1, "filename", "r"),
-    "torch:UntypedStorage.from_file": (0, "filename", ""),
-    "safetensors:serialize_file": (1, "filename", "w"),
-    "safetensors:safe_open": (0, "filename", "r"),
-    "h5py:File.__init__": (1, "name", ""),
-    "cv2:imread": (0, "filename", "r"),
-    "cv2:imwrite": (0, "filename", "w"),
+# More functions that are given a file's name, in the form of the guard's table.
+_BY_NAME = BY_NAME | {
+    "io:open": (0, "file", None),
+    "os:open": (0, "path", None),
+    "os:dup": (0, "", os.O_RDONLY),  # NumPy reads and writes through it.
+    "cv2:imread": (0, "filename", os.O_RDONLY),
 }
 _listdir, _open, _dup2 = os.listdir, os.open, os.dup2  # A test may have mocked them.
 _libc = ctypes.CDLL(None)
@@ -188,7 +177,7 @@ class Isolation:
     def _by_name(
         self, at: int, keyword: str, mode: Any, original: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
-        if not mode:
+        if mode is None:
             modes = (kwargs[key] for key in ("flags", "mode", "shared") if key in kwargs)
             mode = next(iter(args[at + 1 :]), None) or next(modes, None) or "r"
         if not isinstance(mode, str):  # The flags of `os.open`, or `shared` of `from_file`.

@@ -6,6 +6,7 @@ import itertools
 import linecache
 import re
 import warnings
+from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
@@ -54,15 +55,19 @@ def pretend(file: str, lines: list[str]) -> None:
 def around(file: str, line: int) -> list[ast.stmt]:
     """The statements that hold a line, the outermost first."""
     found: list[ast.stmt] = []
-    pending = list(ast.iter_child_nodes(tree(file)))
-    while pending:
-        node = pending.pop()
-        if isinstance(node, ast.stmt) and line <= (node.end_lineno or 0) and line in span(node):
-            found.append(node)
-            pending = list(ast.iter_child_nodes(node))
-        elif isinstance(node, ast.ExceptHandler | ast.match_case):
-            pending += node.body
+    node: ast.AST = tree(file)
+    while inner := next((it for it in _statements(node) if line <= (it.end_lineno or 0)), None):
+        if line not in span(inner):
+            break
+        found.append(node := inner)
     return found
+
+
+def _statements(node: ast.AST) -> Iterator[ast.stmt]:
+    """Those directly in it, in the order of the text."""
+    for key in ("body", "handlers", "cases", "orelse", "finalbody"):
+        for part in getattr(node, key, ()):
+            yield from [part] if isinstance(part, ast.stmt) else part.body
 
 
 def function_at(file: str, line: int) -> Function | None:
@@ -121,7 +126,7 @@ def imports(module: ast.Module) -> dict[str, str]:
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             names |= {alias.asname or alias.name: prefix + alias.name for alias in node.names}
-        pending += (it for key in ("body", "orelse") for it in getattr(node, key, ()))
+        pending += _statements(node)
     return names
 
 

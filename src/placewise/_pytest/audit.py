@@ -22,6 +22,7 @@ class AuditedRun(RunHooks):
     def __init__(self, config: pytest.Config, options: Options, is_own: bool) -> None:
         super().__init__(config, options, is_own)
         self._timer: tuple[pytest.Item, Any] | None = None
+        self._test, self._is_watching = "", False
         self._run.on_wait = self._without_timeout
 
     @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -63,10 +64,14 @@ class AuditedRun(RunHooks):
             self._run.gpu_tests.add(report.nodeid)
 
     def _watched(self, test: str) -> Generator[None, Any, Any]:
+        if self._is_watching:  # A test or a fixture has asked for another fixture.
+            return (yield)
+        self._is_watching = True
         self._run.watch(test)
         try:
             return (yield)
         finally:
+            self._is_watching = False
             self._run.watch(None)
 
     @pytest.hookimpl(wrapper=True)
@@ -93,9 +98,13 @@ class AuditedRun(RunHooks):
                     settings, deadline=None
                 )
 
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._test = nodeid
+
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        yield from self._watched(item.nodeid)
+    def pytest_fixture_setup(self) -> Generator[None, Any, Any]:
+        """The rest of a test's setup is pytest's own code, which watching would only slow."""
+        return (yield from self._watched(self._test))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
