@@ -155,7 +155,7 @@ def test_the_operators_of_fast_calls_are_known(simulation):
 def test_one_operator_is_fast_from_its_first_call(simulation, monkeypatch):
     given = ones(2, 2, dtype=torch.double)
     monkeypatch.setattr(calls, "exactly", None)
-    assert given.mm(given).sum(dim=0, keepdim=True).view(2).is_cuda
+    assert given.mm(given).tril(diagonal=1).view(4).is_cuda
 
 
 def test_a_recorded_run_hears_of_the_tensors_of_views_and_of_lists(monkeypatch):

@@ -79,7 +79,7 @@ def backward(
         )
     else:
         parts = [
-            _backward_by_formula(part, gradient[rows], of_bias)
+            _backward_by_formula(part, _batched(gradient[rows]), of_bias)
             for rows, part in _parts(problem, inputs)
         ]
         d_query, d_key, d_value, *rest = map(_concatenated, zip(*parts, strict=True))
@@ -122,9 +122,15 @@ def _parts(problem: Problem, inputs: list[Tensor]) -> Iterator[tuple[slice, Prob
     step = max(1, _MOST_SCORES // max(1, heads * queries * inputs[1].size(2)))
     for start in range(0, max(batch, 1), step):
         rows = slice(start, start + step)
-        query, key, value = inputs if batch <= step else [tensor[rows] for tensor in inputs]
+        query, key, value = [_batched(it if batch <= step else it[rows]) for it in inputs]
         own_bias = bias if bias is None or bias.dim() < 4 or len(bias) == 1 else bias[rows]
         yield rows, Problem(query, key, value, own_bias, *problem[4:-1], problem.seed + start)
+
+
+def _batched(tensor: Tensor) -> Tensor:
+    """Where batch and heads are not one dimension in memory, each product would make a copy."""
+    (batch, heads, _, _), strides = tensor.shape, tensor.stride()
+    return tensor if batch == 1 or strides[0] == heads * strides[1] else tensor.contiguous()
 
 
 def _concatenated(parts: Sequence[Tensor]) -> Tensor:
