@@ -22,7 +22,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from time import monotonic, process_time
-from types import CodeType, FrameType
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -368,7 +368,7 @@ class Auditor:
         with self._waiting():
             wholes = [fork.answer() for fork in pending.forks]
             self._pending.popleft()
-            import_all([name for it in wholes for part in it.parts for name in part.imported])
+            import_all([name for it in wholes for name in it.imported])
         for at, skipped in enumerate(pending.skipped):
             self._take(skipped, [it.parts[at] if it.parts else it for it in wholes])
 
@@ -405,6 +405,8 @@ def _obstacle(call: Call) -> str:
         return "it is a coroutine"
     if {Dataset, Sampler}.intersection(type(call.receiver).__mro__):
         return why.FOR_THE_CPU
+    if type(torch.cuda) is not ModuleType:
+        return "torch.cuda is mocked"
     if state.machine is not None:
         return why.SIMULATED
     if C._current_graph_task_id() != -1:

@@ -191,7 +191,7 @@ class Call:
             if elements > _LARGEST_COPIED:
                 raise TypeError
             if kind in PLAIN_TYPES:
-                new = _copy_of_tensor(value)
+                new: Any = _copy_of_tensor(value)
             elif kind in SEQUENCES:
                 new = kind(map(copy, value))
             elif kind in (dict, OrderedDict):
@@ -203,7 +203,7 @@ class Call:
                 raise TypeError
             return copies.setdefault(id(value), new)
 
-        held = (type(value) for _, value in _cells(self.function))
+        held = (type(value) for _, value in cells_of(self.function))
         if all(issubclass(kind, (*LEAVES, FunctionType)) for kind in held):
             with contextlib.suppress(TypeError, RuntimeError):
                 return Call(self.function, copy(self.arguments))
@@ -250,7 +250,7 @@ class Contents:
         self.is_movable = self.has_paths = False
         self.has_other_dtypes = False  # A GPU lacks some of their kernels.
         self._left = _MOST_VALUES
-        for name, value in [*call.arguments.items(), *_cells(call.function)]:
+        for name, value in [*call.arguments.items(), *cells_of(call.function)]:
             self._add(name, value, 0)
         # The watcher does not see a branch that has operators and no call.
         code = call.inner_code
@@ -317,6 +317,11 @@ def blank(kind: Any) -> Any:
     return next(it for it in makers if isinstance(it, types.BuiltinFunctionType))(kind)
 
 
+def pretends(value: object) -> bool:
+    """Whether `isinstance` may take it for what it is not, as it does a mock with a `spec`."""
+    return any("__class__" in vars(base) for base in type(value).__mro__[:-1])
+
+
 def fields(value: object) -> dict[str, Any]:
     """An object's own attributes, without running any code of its class."""
     try:
@@ -335,7 +340,7 @@ def _is_left_behind(name: str, value: Any) -> bool:
     return issubclass(type(value), torch.Tensor) or is_device(name, value)
 
 
-def _cells(function: FunctionType) -> Iterator[tuple[str, Any]]:
+def cells_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         if cell != CellType():
             yield name, cell.cell_contents
@@ -343,15 +348,16 @@ def _cells(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 def members(holder: Any) -> Iterator[tuple[Any, Any, Callable[[Any], object] | None]]:
     """The key of each value that `holder` has, the value, and a way to replace it."""
-    if isinstance(holder, dict):
+    kind: Any = type(holder)
+    if issubclass(kind, dict):
         for key, value in list(dict.items(holder)):
             yield key, value, functools.partial(dict.__setitem__, holder, key)
-    elif isinstance(holder, list):
+    elif issubclass(kind, list):
         for key, value in enumerate(list.copy(holder)):
             yield key, value, functools.partial(list.__setitem__, holder, key)
-    elif isinstance(holder, SEQUENCES):
+    elif issubclass(kind, SEQUENCES):
         yield from ((key, value, None) for key, value in enumerate(holder))
-    elif isinstance(holder, types.FunctionType):
+    elif kind is FunctionType:
         for name, cell in zip(holder.__code__.co_freevars, holder.__closure__ or (), strict=True):
             if cell != types.CellType():
                 yield name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
@@ -359,7 +365,6 @@ def members(holder: Any) -> Iterator[tuple[Any, Any, Callable[[Any], object] | N
             if isinstance(value := holder.__globals__.get(name), torch.Tensor):
                 yield name, value, None
         yield "__defaults__", holder.__defaults__, None
-    kind: Any = type(holder)
     for name, slot in _slots(kind):
         with contextlib.suppress(AttributeError):
             yield name, slot.__get__(holder), None
@@ -377,7 +382,7 @@ def _slots(kind: type) -> list[tuple[str, Any]]:
 
 def tensors_of(result: Any, depth: int = 4) -> Iterator[torch.Tensor]:
     """Those in a call's result. Of a module, none: it is moved later."""
-    if isinstance(result, torch.Tensor):
+    if issubclass(type(result), torch.Tensor):
         yield result
     elif isinstance(result, PackedSequence):
         yield result.data

@@ -21,9 +21,8 @@ from placewise._report.wording import counted, place
 
 from . import meaning, source
 from .results import Finding
-from .source import Spot
+from .source import Line, Spot
 
-Line = tuple[str, int]
 # The line, the columns from and to in bytes as `ast` counts them, and the text that goes there.
 _Change = tuple[int, int, int, str]
 _OPERATIONS = ast.BinOp | ast.Call | ast.Subscript | ast.Compare

@@ -16,7 +16,7 @@ from torch import nn
 from placewise._sim.core.frames import Line
 
 from . import meaning
-from .calls import MODULES_OWN, Call, blank, fields
+from .calls import LEAVES, MODULES_OWN, Call, blank, cells_of, fields
 from .package import Packages
 from .watcher import Sites
 
@@ -32,7 +32,8 @@ class _Weak(weakref.ref[Any]):
     """An argument that a history must not keep alive. If it is gone, its own can make another."""
 
     kind: type
-    first: Call | None
+    first: Call | None = None
+    spare: FunctionType | None = None  # a copy of a function that holds nothing of the program's
 
 
 @dataclass
@@ -78,10 +79,15 @@ class Histories:
             return kind(self._light(item, depth - 1) for item in value)
         if depth and kind is dict and len(value) <= _MOST_ITEMS:
             return {key: self._light(item, depth - 1) for key, item in value.items()}
-        if not self.is_followed(value):
+        is_local = kind is FunctionType and "<locals>" in value.__code__.co_qualname
+        if not (is_local or self.is_followed(value)):
             return value
         weak, history = _Weak(value), self.of(value)
         weak.kind, weak.first = kind, history.steps[0] if history else None
+        if is_local and all(issubclass(type(it), LEAVES) for _, it in cells_of(value)):
+            parts = value.__code__, value.__globals__, None, value.__defaults__, value.__closure__
+            weak.spare = FunctionType(*parts)
+            weak.spare.__kwdefaults__ = value.__kwdefaults__
         return weak
 
     def is_followed(self, value: object) -> bool:
@@ -144,8 +150,8 @@ def _revived(value: Any, unfinished: object = None) -> Any:
     """`unfinished` is for the constructor of an object that is being made again."""
     kind = type(value)
     if kind is _Weak:
-        if (alive := value()) is not None:
-            return alive
+        if (alive := value()) is not None or value.spare:
+            return value.spare if alive is None else alive
         if value.first is None:
             if type(unfinished) is not value.kind:
                 raise ReferenceError

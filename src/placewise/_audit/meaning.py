@@ -9,6 +9,7 @@ from types import CodeType
 
 from .source import (
     Function,
+    Line,
     Spot,
     around,
     call_at,
@@ -230,7 +231,7 @@ def suspicion(file: str, call: ast.Call) -> int:
     return 1
 
 
-def may_need_on_cpu(made: Spot, met: Spot, checked: Collection[tuple[str, int]]) -> bool:
+def may_need_on_cpu(made: Spot, met: Spot, checked: Collection[Line]) -> bool:
     """Whether a line that was not checked may need on the CPU what this statement stores."""
     statements = around(made.file, made.line)
     kept = stored(statements[-1])

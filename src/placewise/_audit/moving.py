@@ -43,6 +43,7 @@ from .calls import (
     fields,
     is_device,
     members,
+    pretends,
     tensors_of,
     weights_of,
 )
@@ -110,7 +111,7 @@ class Mover:
         # A tensor that stands in for a list or an array may be one that belongs on the CPU.
         code, named = call.inner_code, call.named()
         for name in meaning.takes_no_tensor(code):
-            if isinstance(value := named.get(name), torch.Tensor):
+            if issubclass(type(value := named.get(name)), torch.Tensor):
                 self._tensor(value, self._guess, _no_twin)
                 self._not_given.add(id(value))
         self._fill(arguments, tag or self.given, _no_twin, 0)
@@ -127,8 +128,9 @@ class Mover:
             return value
         if type(value) in _PLAIN_CONTAINERS and not value:  # Each module has a dozen, for hooks.
             return value
+        is_real = not pretends(value)
         key = id(value), tag is not self._guess
-        if isinstance(value, torch.Tensor) and tag is self.given:
+        if is_real and isinstance(value, torch.Tensor) and tag is self.given:
             if id(value) not in self._not_given:
                 self._tensor(value, self.left if id(value) in self._moves.left else tag, twin)
             return value
@@ -137,7 +139,9 @@ class Mover:
             return done[1]
         self._done[key] = value, value, False
         moved, moved_before = value, len(self.moved)
-        if isinstance(value, torch.Tensor):
+        if not is_real:
+            self._fill(value, self._guess, _no_twin, depth)
+        elif isinstance(value, torch.Tensor):
             self._tensor(value, tag, twin)
         elif isinstance(value, torch.Generator):
             self.met_generator = True

@@ -321,7 +321,7 @@ def _only_describes_a_module(call: Call, moved: list[Any]) -> bool:
 
 def _digest(value: Any, depth: int) -> Iterator[Hashable]:
     """What tells one result from another. Modules are left out."""
-    if isinstance(value, torch.Tensor):
+    if issubclass(type(value), torch.Tensor):
         if not (nn.parameter.is_lazy(value) or value.is_meta or value.is_nested):
             dense = value.detach().to_dense().resolve_conj().contiguous()
             data = ctypes.string_at(dense.data_ptr(), dense.nbytes) if dense.numel() else b""

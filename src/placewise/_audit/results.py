@@ -24,9 +24,7 @@ from placewise._report.rows import (
 
 from . import meaning, source
 from .package import Packages
-from .source import Spot
-
-Line = tuple[str, int]
+from .source import Line, Spot
 
 # Why a call was not replayed, where that leaves nothing unchecked.
 ALIKE = "it is like one that was"

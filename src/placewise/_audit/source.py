@@ -2,7 +2,6 @@
 
 import ast
 import functools
-import itertools
 import linecache
 import re
 import warnings
@@ -10,6 +9,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+Line = tuple[str, int]
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
@@ -22,8 +22,13 @@ class Spot(NamedTuple):
 
 
 def spot_of(code: CodeType, offset: int) -> Spot:
-    _, line, _, column = next(itertools.islice(code.co_positions(), offset // 2, None))
+    _, line, _, column = _positions(code)[offset // 2]
     return Spot(code.co_filename, line or code.co_firstlineno, column or 0)
+
+
+@functools.lru_cache(256)
+def _positions(code: CodeType) -> list[tuple[int | None, ...]]:
+    return list(code.co_positions())
 
 
 def end_of(file: str, node: ast.expr) -> Spot:

@@ -37,6 +37,7 @@ _LONGEST_VARIED, _LARGEST_VARIED = 20_000, 2_000_000
 _MOST_GROWTH = 1 << 30  # bytes, for a variant
 _MOST_FIXES, _MOST_EDITS = 6, 3  # for one call, and for one finding
 _STRUCTURAL = (FixKind.REGISTER_BUFFER, FixKind.MODULE_LIST, FixKind.PARAMETER_LIST)
+_imported: list[str] = []  # by the trials of this fork
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,8 @@ def try_all(context: Context, options: Options, calls: list[Call], orders: list[
     Lifetime(options, of_run=True).start()
     every = [_Trials(context, *each) for each in zip(calls, orders, strict=True)]
     firsts = every[0].in_turn([(it, it.plain) for it in every]) if every[1:] else [Answer(CRASHED)]
-    return Answer(parts=[it.run(first) for it, first in zip(every, firsts, strict=True)])
+    parts = [it.run(first) for it, first in zip(every, firsts, strict=True)]
+    return Answer(parts=parts, imported=_imported)
 
 
 class _Trials:
@@ -102,12 +104,8 @@ class _Trials:
 
     def _plain_replay(self) -> Answer:
         answer = self._try(self.plain)
-        import_all(imported := answer.imported)
-        is_in_full = not (answer.problem or answer.doubt) or answer.problem in (
-            HUNG,
-            NOTHING_TO_MOVE,
-        )
-        if not (is_in_full or self._uses_files):
+        may_need_files = answer.problem not in (HUNG, NOTHING_TO_MOVE) and not self._uses_files
+        if (answer.problem or answer.doubt) and may_need_files:
             self._uses_files = True
             answer = self._try(self.plain)
         if answer.failure and answer.made_twins:  # Making them may have changed what they share.
@@ -116,7 +114,6 @@ class _Trials:
                 self.plain, answer = trial, second
         if answer.failure and not self._on_the_cpu(self.plain).problem:
             answer.notes.append(answer.failure)
-        answer.imported = imported
         return answer
 
     # Looking further than the test did.
@@ -274,9 +271,11 @@ class _Trials:
             isolation.Isolation(lambda reason: finish(Answer(reason)), scratch)
             return work(finish)
 
+        import_all(_imported)
         fork = Fork(isolated)
         fork.start(None, self._order.patience)
         answer = fork.answer()
+        _imported.extend(name for it in (answer, *answer.parts) for name in it.imported)
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
         return answer
@@ -306,7 +305,7 @@ def _functions(file: str, packages: Packages) -> list[FunctionType]:
 
 def _use(edits: list[Edit], functions: list[FunctionType]) -> None:
     """Give the functions the code that they would have after the edits."""
-    codes = {}
+    codes: dict[Any, CodeType] = {}
     for file, lines in fixes.edited(edits).items():
         source.pretend(file, lines)
         module = compile("".join(lines), file, "exec", dont_inherit=True)
