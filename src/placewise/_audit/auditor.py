@@ -271,10 +271,12 @@ class Auditor:
             return self._results.skip(skipped._replace(reason=why.FAILS_ON_CPU))
         codes = list({id(code): code for code in sites.values()}.values())
         uses_files = self._add_to_history(running, result, sites, codes)
-        covered = self._under_default if reason == why.NOTHING_TO_MOVE else self._covered
-        is_new_code = not sites.keys() <= covered.keys()
+        is_new_code = not sites.keys() <= self._covered.keys()
+        mixes_defaults = not sites.keys() <= self._under_default.keys() and any(
+            map(meaning.mixes_defaults, codes)
+        )
         if reason == why.NOTHING_TO_MOVE:
-            is_wanted = is_new_code and any(map(meaning.mixes_defaults, codes))
+            is_wanted = mixes_defaults
         else:
             is_wanted = not reason and (is_new_code or bool(self._new_kinds(running)))
         if is_wanted and not running.forks:
@@ -286,12 +288,16 @@ class Auditor:
             return self._results.skip(
                 skipped._replace(reason=why.OVER_BUDGET) if is_wanted else skipped
             )
-        covered |= sites
-        self._kinds[running.subject] |= self._new_kinds(running) if not reason else set()
+        self._under_default |= sites if mixes_defaults else {}
+        if not reason:
+            self._covered |= sites
+            self._kinds[running.subject] |= self._new_kinds(running)
         running.call = copy or running.call
         is_varied = is_new_code and (not copy or self._is_in_share(call))
         order = self._order(running, sites, codes, seconds[1])
-        order = replace(order, uses_files=uses_files, is_varied=is_varied)
+        order = replace(
+            order, uses_files=uses_files, is_varied=is_varied, mixes_defaults=mixes_defaults
+        )
         if copy:
             return self._batch.append((copy, order, skipped))
         forks, running.forks = running.forks, []
@@ -325,11 +331,8 @@ class Auditor:
             patience=Patience(30 + 30 * self._longest, 4 + 2 * seconds),
             scratch=self._scratch,
             lines=None if self._options.thorough else lines,
-            uses_files=False,
-            is_varied=False,
             has_grad=torch.is_grad_enabled(),
             dtype=torch.get_default_dtype(),
-            mixes_defaults=any(map(meaning.mixes_defaults, codes)),
             caches=frozenset().union(*map(meaning.caches_filled, codes)),
             left=tuple(id(given[it]) for it in left if type(given.get(it)) is torch.Tensor),
             settled=frozenset(it.cause for it in errors if it.edits or it.count >= _MOST_SEARCHES),

@@ -39,6 +39,7 @@ _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _UNPLACED = (How.DEFAULTED, How.WRAPPED)
 
 
+@functools.cache
 def is_installed(file: str) -> bool:
     return file.startswith(_INSTALLED) or "-packages" in file
 

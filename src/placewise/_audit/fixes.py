@@ -112,10 +112,20 @@ def proposals(finding: Finding, probed: Mapping[Line, str]) -> Iterator[list[Edi
     if made and call and (device := device_at(made)):
         yield from _edits(made.file, _placed(made.file, call, device, kind))
     if met and not error.rule and kind != FixKind.NAME_GPU and (device := device_at(met)):
-        is_near = made and source.function_at(*made[:2]) is source.function_at(*met[:2])
-        local = meaning.stored(source.around(*made[:2])[-1]) if made and is_near else ()
-        for name in [attribute] if attribute else ["", *sorted(local)]:
+        for name in [attribute] if attribute else ["", *_variables(made, met)]:
             yield from _edits(met.file, _moved_where_met(met, name, device))
+
+
+def _variables(made: Spot | None, met: Spot) -> list[str]:
+    """Those of the failing statement that may hold the misplaced tensor."""
+    function = source.function_at(met.file, met.line)
+    if made and function is source.function_at(made.file, made.line):
+        return sorted(meaning.stored(source.around(made.file, made.line)[-1]))
+    # It came from another function.
+    assignments = (it for it in ast.walk(function or ast.Pass()) if isinstance(it, ast.Assign))
+    results = (it for it in assignments if isinstance(it.value, ast.Call) and it.lineno < met.line)
+    used = source.names_in(source.around(met.file, met.line)[-1])
+    return sorted(used & {name for it in results for name in meaning.stored(it)})
 
 
 def is_safe(edits: list[Edit], finding: Finding, checked: set[Line]) -> bool:

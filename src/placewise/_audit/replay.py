@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import inspect
 import itertools
-import math
 import sys
 import traceback
 import zlib
@@ -31,8 +30,10 @@ from .package import Packages
 from .results import CALLERS_TENSOR, NOTHING_TO_MOVE, Answer
 from .watcher import Sites
 
+_ENDLESS = "it does not end"
 _MOST_ITEMS = 16  # of a generator
 _SETTLED = 2000  # lines that run on end without a new one, as in a training loop
+_MOST_STEPS, _MOST_LIBRARY_CALLS = 40_000, 1_000_000  # of a limited replay
 _LARGEST_GRADIENT = 1 << 16  # elements
 
 
@@ -53,7 +54,7 @@ class Way:
     moves: Moves = field(default_factory=Moves)
     after_the_cpu: bool = False  # The call is first made there, which fills its caches.
     default_device: bool = False
-    most_steps: float = math.inf
+    is_limited: bool = False  # It is given up once it has done much work.
     # Expressions to try at some lines. The answer has the first that names the GPU.
     probes: Mapping[Line, list[str]] = field(default_factory=dict)
 
@@ -80,7 +81,7 @@ class Replay:
         self._answer = Answer()
         self._sites: Sites = {}
         self._run: set[Line] = set()  # by the call itself, and not by making its arguments
-        self._last_new = 0
+        self._last_new = self._library_calls = 0
         self._tracer = self._trace_own
         self._is_advisory = False
         self._modules_before = len(sys.modules)
@@ -255,6 +256,9 @@ class Replay:
         if type(file) is not str or not is_user_file[file]:
             return None
         if is_installed(file):
+            self._library_calls += 1
+            if self._library_calls == _MOST_LIBRARY_CALLS and self._way.is_limited:
+                self._finish(Answer(_ENDLESS))
             frame.f_trace_lines = False
             return self._trace_library if is_called_by_package else None
         if self._judge:
@@ -282,8 +286,8 @@ class Replay:
         return self._tracer
 
     def _end_if_enough(self, judge: Judge) -> None:
-        if self._answer.steps > self._way.most_steps:
-            self._finish(self._concluded(judge, "it does not end"))
+        if self._way.is_limited and self._answer.steps > _MOST_STEPS:
+            self._finish(self._concluded(judge, _ENDLESS))
         if self._enough is not None and self._enough <= self._run:
             self._finish(self._concluded(judge, ""))
 

@@ -47,14 +47,15 @@ class Order:
     patience: Patience
     scratch: str
     lines: frozenset[Line] | None  # those that ran, unless the replay is to run to its end
-    uses_files: bool
-    is_varied: bool
     has_grad: bool
     dtype: torch.dtype  # the default one
-    mixes_defaults: bool  # It makes tensors on the default device, and needs some on the CPU.
     caches: frozenset[str]  # the names of those that it fills
     left: tuple[int, ...]  # the ids of the arguments that the test itself keeps on the CPU
     settled: frozenset[str]  # the causes that need no further search for a fix
+    uses_files: bool = False
+    is_varied: bool = False
+    # It makes tensors on the default device, and needs some on the CPU.
+    mixes_defaults: bool = False
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ class _Trials:
         return [Note(*described(line), 1, f"{self._call.name} {text}") for line in lines]
 
     def _variants(self) -> Iterator[_Trial]:
-        call, way = self._call, _shortened(self.plain.way)
+        call, way = self._call, replace(self.plain.way, is_limited=True)
         for name, value in call.variants():
             yield _Trial(call.changed(name, value), way, f"{name}={value!r}")
         history = None if call.is_constructor else self._context.histories.of(call.receiver)
@@ -240,13 +241,13 @@ class _Trials:
             enough = self._order.lines if trial.way.on_gpu and not trial.label else None
             return self._replay(trial.call, trial.way, finish, enough)
 
-        return self._in_a_fork(work, bool(trial.label))
+        return self._in_a_fork(work, trial.way.is_limited)
 
     def in_turn(self, trials: list[tuple["_Trials", _Trial]]) -> list[Answer]:
         """All in one fork. If that does not get to its end, each counts as crashed."""
 
         def work(finish: Finish) -> Answer:
-            again = ((of, it.call.again(), _shortened(it.way)) for of, it in trials)
+            again = ((of, it.call.again(), replace(it.way, is_limited=True)) for of, it in trials)
             return Answer(parts=[of._replay(call, way, _stop, None) for of, call, way in again])
 
         return self._in_a_fork(work, is_limited=True).parts or [Answer(CRASHED)] * len(trials)
@@ -279,10 +280,6 @@ class _Trials:
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
         return answer
-
-
-def _shortened(way: Way) -> Way:
-    return replace(way, most_steps=2 * _LONGEST_VARIED)
 
 
 def _stop(answer: Answer) -> None:
