@@ -70,6 +70,12 @@ def test_a_tensor_that_is_written_to_is_not_copied(write, use):
     assert list(fixes.proposals(finding, {finding.met[:2]: "x.device"})) == []
 
 
+def test_a_device_is_not_taken_from_an_argument_that_only_one_branch_uses(write):
+    text = "def f(self, x, labels):\n return self.a if self.is_shared else g(self.a, labels)"
+    (names,) = fixes.probes(finding_in(write, text, FixKind.OTHER)).values()
+    assert "x.device" in names and "labels.device" not in names
+
+
 def test_of_two_diffs_for_one_line_the_second_is_left_for_the_next_run(write):
     error = finding_in(write, "f(a, b)\n", FixKind.OTHER).error
     errors = [replace(error, edits=[Edit(error.file, 1, "f(a, b)", it)]) for it in ("g(a)", "g(b)")]

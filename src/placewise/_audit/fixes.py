@@ -51,8 +51,10 @@ def _devices(
     blocks = [getattr(it, key, []) for it in inside for key in ("body", "orelse")]
     earlier = [it for block in blocks if set(block) & set(inside) for it in block]
     earlier = [it for it in earlier if it.lineno < statement.lineno and not hasattr(it, "body")]
-    before = [node for it in earlier for node in ast.walk(it)]
-    own = [it for it in ast.walk(statement) if getattr(it, "lineno", 0) in source.head(statement)]
+    before = [node for it in earlier for node in _always_run(it)]
+    own = [
+        it for it in _always_run(statement) if getattr(it, "lineno", 0) in source.head(statement)
+    ]
     parameters, annotated = source.parameters(function), source.tensor_parameters(function)
     names = [it.arg for it, _ in parameters]
     if "device" in names or any(getattr(it, "id", "") == "device" for it in before):
@@ -66,11 +68,22 @@ def _devices(
     operands = [ast.unparse(it) for it in reads if isinstance(it.ctx, ast.Load)]
     lists = [f"{ast.unparse(it.value)}[0]" for it in own if isinstance(it, ast.Starred)]
     bound = {it.id for it in before if isinstance(it, ast.Name)}
-    partners = sorted(name for it in failing for name in source.names_in(it) & bound)
-    likely = [*annotated, *sorted(operands, key=len), *partners, *seen, *names, *lists]
+    partners = sorted(
+        bound & {getattr(node, "id", "") for it in failing for node in _always_run(it)}
+    )
+    first = [it for it in names if it not in ("self", "cls")][:1]  # A later one may be None.
+    likely = [*annotated, *sorted(operands, key=len), *partners, *seen, "self", *first, *lists]
     tensors = [*_tensors_among(own), *(it for it in likely if it not in doubtful)]
     tensors = [it for it in tensors if it not in arrays and "(" not in it]
     yield from (f"{it}.device" for it in (*tensors, *_weights(statements)))
+
+
+def _always_run(node: ast.AST) -> Iterator[ast.AST]:
+    """Its nodes, without the branches of `a if b else c`."""
+    pending = [node]
+    for it in pending:
+        yield it
+        pending += [it.test] if isinstance(it, ast.IfExp) else ast.iter_child_nodes(it)
 
 
 def _tensors_among(nodes: list[ast.AST]) -> list[str]:
@@ -313,7 +326,7 @@ def applied(report: Report, started_ns: int) -> Report:
             lines.append(f"the diff for {where} changes the same line as another; run again for it")
     for file in sorted({file for file, _ in taken}):
         edits = [edit for edit in taken.values() if edit.file == file]
-        name = place(Entry(file, 0, "", 0)).rpartition(":")[0]
+        name = place(Entry(file, 0, "", 0))
         try:
             _rewrite(Path(os.path.realpath(file)), edits, started_ns)
             lines.append(f"fixed {counted(len(edits), 'line')} in {name}")
