@@ -270,6 +270,14 @@ def test_formulas_that_need_no_moved_tensor_raise_no_alarm():
     assert weight.grad.tolist() == pytest.approx([torch.e, torch.e + 2])
 
 
+def test_a_saved_tensor_of_which_only_the_size_is_read_may_be_anywhere():
+    signal = leaf(GPU0, 4)
+    with saved_tensors_hooks(lambda t: t.cpu(), lambda t: t):
+        spectrum = torch.fft.rfft(signal)
+    spectrum.real.sum().backward()
+    assert signal.grad.tolist() == pytest.approx([3, 0, 1, 0], abs=1e-6)
+
+
 def to_cpu(gradients, *_):
     return tuple(gradient.cpu() for gradient in gradients)
 

@@ -36,10 +36,16 @@ from placewise._sim.core.stand_ins import Handlers, TorchPatches, wrapping
 from placewise._sim.core.torch_private import C, unseen
 from placewise._sim.dispatch import mode_stack
 
-# From tools/autograd/derivatives.yaml. The formulas of the second kind read only the sizes of the
-# floats that they save.
 _TAKE_CPU_INDICES = ("IndexBackward0", "IndexPutBackward0", "IndexPutImplBackward0")
-_READ_SIZES = ("GatherBackward0", "TakeBackward0", "IndexAddBackward0", "IndexCopyBackward0")
+# On OpInfo's samples, these hand some of the floats that they save to no operator.
+_MAY_NOT_READ = frozenset(
+    """
+    ComplexBackward0 CummaxBackward0 CumminBackward0 DivBackward2 FftR2CBackward0 GatherBackward0
+    IndexAddBackward0 IndexCopyBackward0 IndexReduceBackward0 PutBackward0 ScatterReduceBackward0
+    SgnBackward0 LinalgDetBackward0 LinalgSlogdetBackward0 LinalgSolveExBackward0
+    LinalgLstsqBackward0
+    """.split()
+)
 _LEFT_ON = "placewise.left_on"  # In an accumulator's notes, the placement that its leaf has left.
 _UNPACK = "Have the pack hook keep tensor.device, and the unpack hook move the tensor back there"
 _MOVE_LATER = "It has been moved since. Move it, or its module, only after backward"
@@ -77,13 +83,13 @@ def refuse_mixed(first: Placement, operand: Operand, fix: str) -> None:
 
 
 def _check_saved(node: Any, tensor: Any, saved: Placement, advice: str) -> None:
-    """A built-in formula uses it with gradients that are where it was saved."""
+    """A built-in formula uses it with gradients that are where it was saved. Scalars may differ."""
     given = operand_of("saved", tensor) if type(tensor) in PLAIN_TYPES else None
     if given is None or given.index == saved.index:
         return
     on_cpu, is_float = HOST in (given.index, saved.index), tensor.is_floating_point()
-    if (on_cpu and not tensor.dim()) or (is_float and node.name() in _READ_SIZES):
-        return  # Arithmetic takes a CPU scalar.
+    if (on_cpu and not tensor.dim()) or (is_float and node.name() in _MAY_NOT_READ):
+        return
     if is_float or not on_cpu or node.name() not in _TAKE_CPU_INDICES:
         refuse_mixed(saved, given, f"{node.name()} saved this tensor on {saved.device}. {advice}")
 
