@@ -160,7 +160,7 @@ class _Moves(dict[int, _Move]):
 
     def note(self, tensor: torch.Tensor, placement: Placement) -> None:
         last = self.pop(tensor._cdata, None)
-        if tensor._use_count() > 1:
+        if C.TensorBase._use_count(tensor) > 1:
             thread, now = threading.get_ident(), C._autograd._get_sequence_nr()
             since = 0 if last is None else last.nodes.stop if last.thread == thread else now
             self[tensor._cdata] = _Move(thread, range(since, now), placement)
