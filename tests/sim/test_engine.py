@@ -20,7 +20,7 @@ def test_a_fault_in_a_rule_is_raised(simulation, monkeypatch, typo):
 
     plan = plans[torch.atan2]
     faulty = dataclasses.replace(plan, needs=plan.needs._replace(rule=rule), row_dtypes=None)
-    monkeypatch.setitem(plans, torch.atan2, faulty)
+    monkeypatch.setitem(plans.known, torch.atan2, faulty)
     x = torch.ones(2, device="cuda")
     with pytest.raises(typo, match="in the rule"):
         torch.atan2(x, x)

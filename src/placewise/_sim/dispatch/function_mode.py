@@ -4,7 +4,9 @@ from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.nn import Parameter
 from torch.overrides import TorchFunctionMode
 
 from placewise._sim.core.frame_tricks import calls_torch
@@ -46,22 +48,24 @@ class Interceptor(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         try:
-            plan = plans[func]
+            try:
+                plan = plans.known[func]
+            except KeyError:
+                plan = plans[func]
             target: Any = None
             if (dtypes := plan.row_dtypes) is not None and not kwargs:
                 try:  # `_one_gpu`, written out for the commonest arguments
                     for value in args:
-                        if type(value) in PLAIN_TYPES:
-                            tag = value.untyped_storage()._placewise
+                        if (kind := type(value)) is Tensor or kind is Parameter:
                             if dtypes and value.dtype in dtypes:
                                 target = None
                                 break
                             if target is None:
-                                target = tag.derived
-                            elif tag.name is not target.name:
+                                target = value.untyped_storage()._placewise.derived
+                            elif value.untyped_storage()._placewise.name is not target.name:
                                 target = False
                                 break
-                        elif type(value) not in _NUMBERS:
+                        elif kind is not int and kind not in _NUMBERS:
                             target = _one_gpu(args, None, dtypes, _NUMBERS) or None
                             break
                 except (AttributeError, RuntimeError):
@@ -96,7 +100,8 @@ class Interceptor(TorchFunctionMode):
             except (AttributeError, RuntimeError):  # It is not one dense tensor.
                 is_new = False if plan.in_place else None
             if is_new:  # `settle`, written out
-                storage._placewise, storage._placewise_made = target, state.syncs
+                storage._placewise = target
+                storage._placewise_made = state.syncs
                 if storage.nbytes() >= state.large:
                     current().placed(storage, target)
             elif is_new is None:

@@ -179,13 +179,13 @@ def _plan(function: Any, backend: Backend, handlers: dict[str, Handler]) -> Plan
     )
 
 
-class _Plans(dict[Any, Plan]):
+class _Plans:
     """Those of the latest back end. They outlast a simulation, since a test suite starts many."""
 
     backend: Any = None
     handlers: dict[str, Handler]
     _by_settings: dict[tuple[bool, ...], dict[Any, Plan]]
-    _kept: dict[Any, Plan] | None = None  # the one of them that applies
+    known: dict[Any, Plan]  # the one of them that applies
 
     def use(self, backend: Backend, handlers: dict[str, Handler]) -> None:
         if self.backend is not backend or self.handlers != handlers:
@@ -194,22 +194,20 @@ class _Plans(dict[Any, Plan]):
 
     def follow_settings(self) -> None:
         """What is fast depends on torch's switches, which a program may flip at every step."""
-        kept = self._by_settings.setdefault(tuple(is_on() for is_on in self.backend.settings), {})
-        if kept is not self._kept:
-            self._kept = kept
-            self.clear()
+        settings = tuple(is_on() for is_on in self.backend.settings)
+        self.known = self._by_settings.setdefault(settings, {})
 
     def operators_since(self, operations: int) -> set[str]:
         """The aten operators that calls may have run on a GPU since `state.operations` was this."""
         every = [plan for kept in self._by_settings.values() for plan in list(kept.values())]
         return {name for plan in every if plan.last_call > operations for name in plan.operators}
 
-    def __missing__(self, function: Any) -> Plan:
-        kept: Any = self._kept
-        plan: Plan = kept.get(function) or _plan(function, self.backend, self.handlers)
-        # A program may make local functions without end.
-        if "<locals>" not in getattr(function, "__qualname__", ""):
-            self[function] = kept[function] = plan
+    def __getitem__(self, function: Any) -> Plan:
+        if (plan := (known := self.known).get(function)) is None:
+            plan = _plan(function, self.backend, self.handlers)
+            # A program may make local functions without end.
+            if "<locals>" not in getattr(function, "__qualname__", ""):
+                known[function] = plan
         return plan
 
 
