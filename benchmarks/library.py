@@ -29,10 +29,11 @@ def rows() -> Iterator[Row]:
         times = best_times(_moves(_batch(size), torch.device("cpu")))
         yield _against_fastest(f"to_device, nothing to move, {size:,} tensors", times)
     for size in SIZES:
-        yield from _copies(f"to_device, a cast, {size:,} tensors", _casts(_batch(size)))
+        times = best_times(_casts(_batch(size)))
+        yield _against_fastest(f"to_device, a cast, {size:,} tensors", times)
     for size in SIZES:
-        works = _moves(_batch(size), torch.device("meta"))
-        yield from _copies(f"to_device, to meta, {size:,} tensors", works)
+        times = best_times(_moves(_batch(size), torch.device("meta")))
+        yield _against_fastest(f"to_device, to meta, {size:,} tensors", times)
     yield from _growth()
     yield _check()
 
@@ -71,12 +72,6 @@ def _casts(batch: object) -> dict[str, Work]:
         "accelerate": partial(recursively_apply, cast, batch),
         "Lightning": partial(apply_to_collection, batch, torch.Tensor, cast),
     }
-
-
-def _copies(work: str, works: dict[str, Work]) -> Iterator[Row]:
-    times = best_times(works)
-    yield Row(work, "optree", times["placewise"] / times.pop("optree"), times["placewise"])
-    yield _against_fastest(work, times)
 
 
 def _against_fastest(work: str, times: dict[str, float]) -> Row:

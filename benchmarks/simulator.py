@@ -44,18 +44,21 @@ def repeated(statement: str) -> Builder:
     """A hundred of `statement` in a row, so that the timer's own loop does not count."""
 
     def build(device: str) -> Work:
-        names = {"torch": torch, "a": torch.ones(4, 4, device=device)}
+        names = {"torch": torch, "device": device, "a": torch.ones(4, 4, device=device)}
         return eval(f"lambda: ({f'{statement}, ' * 100})", names)
 
     return build
 
 
 def tiny_operators() -> Iterator[Row]:
-    statements = {"add": "a + a", "relu": "torch.relu(a)", "view": "a.view(16)", "mm": "a.mm(a)"}
-    for name, statement in statements.items():
+    for statement in (
+        *("a + a", "torch.relu(a)", "a.view(16)", "a.mm(a)"),
+        *("a / 3", "a.long()", "torch.randn(4, 4, device=device)"),  # These give CUDA's values.
+    ):
         build = repeated(statement)
         best = best_of({"cpu": on_cpu(build), "gpu": simulated(build)}, seconds=0.02)
-        yield row(f"Simulated {name}, 4 by 4", "plain CPU", best["gpu"] / 100, best["cpu"] / 100)
+        work = f"Simulated `{statement}`, 4 by 4"
+        yield row(work, "plain CPU", best["gpu"] / 100, best["cpu"] / 100)
     yield from least_modes()
 
 
@@ -86,7 +89,8 @@ def least_modes() -> Iterator[Row]:
                 return timer(add)(calls)
 
         best = best_of({"cpu": timer(add), "mode": under_mode}, seconds=0.02)
-        yield Row(f"Add under a function mode that {work}", "plain CPU", best["mode"] / best["cpu"])
+        ratio = best["mode"] / best["cpu"]
+        yield Row(f"`a + a` under a `TorchFunctionMode` that {work}", "plain CPU", ratio)
 
 
 def training_step(model: torch.nn.Module, loss: Work, dtype: torch.dtype | None = None) -> Work:
@@ -121,7 +125,7 @@ def language_model(device: str, dtype: torch.dtype | None = None) -> Work:
 
 
 def small_training() -> Iterator[Row]:
-    for sequences in (1, 8):
+    for sequences in (8, 1):
         build = functools.partial(small_layer, sequences=sequences)
         variants = {"Simulated": simulated(build), "Recorded": simulated(build, record=True)}
         best = best_of({"cpu": on_cpu(build), **variants}, rounds=30, seconds=0.1)
@@ -177,9 +181,10 @@ def whole_run() -> Iterator[Row]:
 
 
 def rows() -> Iterator[Row]:
-    # First, since a child's peak starts at its parent's size.
-    for group in (peak_memory, whole_run, tiny_operators, small_training, large_training):
+    memory = list(peak_memory())  # First, since a child's peak starts at its parent's size.
+    for group in (large_training, small_training, tiny_operators, whole_run):
         yield from group()
+    yield from memory
 
 
 if __name__ == "__main__":
