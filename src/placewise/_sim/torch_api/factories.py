@@ -1,10 +1,12 @@
 """Calls that make a tensor on a device of their choosing, whatever their arguments are on."""
 
+from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 from torch.utils import _device
 
+from placewise._sim.core.call import Refusal, operand_of
 from placewise._sim.core.frames import user_site
 from placewise._sim.core.machine import as_device, current
 from placewise._sim.core.placement import (
@@ -18,7 +20,7 @@ from placewise._sim.core.placement import (
     surroundings,
     tensors_in,
 )
-from placewise._sim.core.refusal import source_of
+from placewise._sim.core.refusal import refuse, source_of
 from placewise._sim.core.stand_ins import WITH_DEVICE, Handlers, TorchPatches
 from placewise._sim.core.torch_private import OPERATOR_TYPES, C, unseen
 from placewise._sim.dispatch import mode_stack
@@ -74,7 +76,19 @@ def _meant_by_cpu(func: Any) -> Placement | None:
     return surroundings.guess if isinstance(func, OPERATOR_TYPES) else None
 
 
+def _against_out(device: Any, out: Any) -> Refusal | None:
+    """`check_out_type_matches` in torch/csrc/utils/out_types.cpp."""
+    operand = None if device is None or getattr(out, "is_meta", True) else operand_of("out", out)
+    if operand is None or (kind := as_device(device).type) == operand.device.type:
+        return None
+    found = operand.device.type
+    message = f"device type {kind} does not match device type of out parameter ({found})"
+    return Refusal(message, [operand], fix="leave out device=, or make `out` on that device")
+
+
 def _create(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], like: Any = None) -> Any:
+    if "out" in kwargs and isinstance(func, BuiltinFunctionType):
+        refuse(_against_out(kwargs.get("device"), kwargs["out"]))
     target, on_cpu = _target(kwargs, like)
     if target.index == HOST and kwargs.get("device") is not None:
         target = _meant_by_cpu(func) or target

@@ -15,6 +15,7 @@ from placewise._sim.core.placement import (
     Placement,
     home_of,
     is_gpu,
+    legacy_type_name,
     place_storage,
     placement_of,
     real_device,
@@ -89,6 +90,11 @@ def _python_elementwise(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if placement_of(args[0]).index != HOST:
         message = f"{func.__name__} is only implemented on CPU tensors"
         refuse(Refusal(message, operands_of("self", args[0]), TypeError))
+    for other in operands_of("other", (*args[1:], *kwargs.values())):
+        if other.on_gpu:
+            wanted, got = legacy_type_name(args[0], False), legacy_type_name(other.tensor, True)
+            message = f"{func.__name__}: expected {wanted} for 'other' (got {got})"
+            refuse(Refusal(message, [other], TypeError))
     return run(func, args, kwargs)
 
 
