@@ -183,19 +183,16 @@ def factories(file: str) -> list[ast.Call]:
     """The calls in functions. The rest run at import, whatever the device."""
     text = "".join(linecache.getlines(file))
     aliases = (alias for name, alias in re.findall(r" (\w+) as (\w+)", text) if name in FACTORIES)
-    names = FACTORIES.union(aliases) if "torch" in text else frozenset()
-    found = []
-    for line, words in enumerate(text.split("\n"), 1):  # A large package is not parsed whole.
-        if (
-            "(" in words
-            and names & set(re.findall(r"\b(\w+)\(", words))
-            and function_at(file, line)
-        ):
-            statement = around(file, line)[-1]
-            nodes = () if isinstance(statement, Function) else ast.walk(statement)
-            for call in (it for it in nodes if isinstance(it, ast.Call) and it.lineno == line):
-                module, _, name = full_name(file, call.func).rpartition(".")
-                found += [call] if module in ("torch", "torch.fft") and name in FACTORIES else []
+    pattern = rf"\b({'|'.join(FACTORIES.union(aliases))})\("
+    # A large package is not parsed whole.
+    lines = enumerate(text.split("\n") if "torch" in text else (), 1)
+    search, found = re.compile(pattern).search, []
+    for line in (at for at, words in lines if "(" in words and search(words)):
+        statement = around(file, line)[-1] if function_at(file, line) else None
+        nodes = ast.walk(statement) if statement and not isinstance(statement, Function) else ()
+        for call in (it for it in nodes if isinstance(it, ast.Call) and it.lineno == line):
+            module, _, name = full_name(file, call.func).rpartition(".")
+            found += [call] if module in ("torch", "torch.fft") and name in FACTORIES else []
     return found
 
 
@@ -216,6 +213,8 @@ def suspicion(file: str, call: ast.Call) -> int:
     if (is_copy and not isinstance(data, ast.List)) or getattr(data, "elts", None) == []:
         return 1  # It may have no dimension, and such a tensor mixes with any device.
     assert function is not None
+    if not tensor_parameters(function):
+        return 1
     stores = [it.id for it in ast.walk(function) if isinstance(it, ast.Name) and _is_store(it)]
     tensors = set(tensor_parameters(function)).difference(stores)
     made = {ast.unparse(call)}

@@ -1,5 +1,7 @@
 """What replays have found in this process, and what a whole audit makes of that."""
 
+import contextlib
+import gc
 import linecache
 import os
 from collections import Counter
@@ -158,6 +160,19 @@ def _entry(file: str, line: int) -> tuple[str, int, str]:
     return file, line, linecache.getline(file, line).strip()
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Parsing a large package would make Python search all of its memory for garbage many times."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collecting()
 def concluded(report: Report) -> Report:
     """The merged report of all processes, with what can be told only from the whole."""
     audit = report.audit
