@@ -3,10 +3,12 @@
 import json
 import re
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
 
+from placewise._audit.fork import Fork, Patience
 from placewise._report import Report
 
 HERE = Path(__file__).parent
@@ -142,6 +144,16 @@ def test_compiled_and_scripted_code_runs_as_it_would(placewise_run, write, examp
     ended = placewise_run("--audit", "tinynet", write("program.py", program))
     assert ended.stdout == "1 2.0 1\n", ended.stderr
     assert "1 device bug" in ended.stderr and "placewise failed" not in ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("number", "reason"),
+    [(signal.SIGINT, "the run was interrupted"), (signal.SIGTERM, "its replay crashed")],
+)
+def test_ctrl_c_is_no_crash(number, reason):
+    fork = Fork(lambda *_: signal.raise_signal(number))
+    fork.start(None, Patience(60, 60))
+    assert fork.answer().problem == reason
 
 
 def test_a_script_is_audited(placewise_run, write, example):

@@ -33,7 +33,7 @@ class _Weak(weakref.ref[Any]):
 
     kind: type
     first: Call | None = None
-    spare: FunctionType | None = None  # a copy of a function that holds nothing of the program's
+    spare: Any = None  # a copy of a function that holds nothing of the program's
 
 
 @dataclass

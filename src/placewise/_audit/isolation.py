@@ -144,7 +144,7 @@ class Isolation:
         removals = "os:remove", "os:unlink", "os:rmdir", "shutil:rmtree"
         handlers |= dict.fromkeys(removals, lambda *_, **__: None)
         guarded = {name: functools.partial(self._guarded, it) for name, it in handlers.items()}
-        replace_everywhere(Patches(), guarded)
+        replace_everywhere(Patches(), guarded, renamed=False)  # The audit hook stops the rest.
 
     def _guarded(self, handler: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_redirecting:

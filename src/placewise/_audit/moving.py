@@ -111,7 +111,7 @@ class Mover:
         # A tensor that stands in for a list or an array may be one that belongs on the CPU.
         code, named = call.inner_code, call.named()
         for name in meaning.takes_no_tensor(code):
-            if issubclass(type(value := named.get(name)), torch.Tensor):
+            if isinstance(value := named.get(name), torch.Tensor) and not pretends(value):
                 self._tensor(value, self._guess, _no_twin)
                 self._not_given.add(id(value))
         self._fill(arguments, tag or self.given, _no_twin, 0)

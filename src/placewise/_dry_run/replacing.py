@@ -14,10 +14,14 @@ from placewise._patching import Patches
 _LEFT_ALONE = frozenset({"posix", "nt", "_io"})
 
 
-def replace_everywhere(patches: Patches, handlers: Mapping[str, Callable[..., Any]]) -> None:
+def replace_everywhere(
+    patches: Patches, handlers: Mapping[str, Callable[..., Any]], *, renamed: bool = True
+) -> None:
     """Each key is `module:function` or `module:Class.method`, and is passed over if it is missing.
 
     A handler takes the original, and then the call's arguments. Its module need not be imported.
+    Without `renamed`, names from `import ... as` are left. To find them every value of every module
+    must be read, and in a fork that copies most of the memory.
     """
     by_module: dict[str, dict[str, Callable[..., Any]]] = {}
     for name, handler in handlers.items():
@@ -30,13 +34,13 @@ def replace_everywhere(patches: Patches, handlers: Mapping[str, Callable[..., An
         new = _replace(patches, own)
         functions.extend(new)
         if is_later:
-            _rebind([(it.__wrapped__, it) for it in new])
+            _rebind([(it.__wrapped__, it) for it in new], renamed)
 
-    patches.on_undo(lambda: _rebind([(it, it.__wrapped__) for it in functions]))
+    patches.on_undo(lambda: _rebind([(it, it.__wrapped__) for it in functions], renamed))
     for module, own in by_module.items():
         patches.on_import(module, functools.partial(replace, own))
     is_later = True
-    _rebind([(it.__wrapped__, it) for it in functions])
+    _rebind([(it.__wrapped__, it) for it in functions], renamed)
 
 
 def _replace(patches: Patches, handlers: Mapping[str, Callable[..., Any]]) -> list["_Replacement"]:
@@ -57,15 +61,17 @@ def _replace(patches: Patches, handlers: Mapping[str, Callable[..., Any]]) -> li
     return functions
 
 
-def _rebind(pairs: list[tuple[object, object]]) -> None:
+def _rebind(pairs: list[tuple[Any, object]], renamed: bool) -> None:
     """Give every module's name for the first of a pair to the second."""
     by_id = {id(old): new for old, new in pairs}
     kinds = {type(old) for old, _ in pairs}  # Types come first, since `id` runs the audit hooks.
+    own = {old.__name__ for old, _ in pairs}
     for module_name, module in list(sys.modules.items()) if pairs else ():
         if issubclass(type(module), ModuleType) and module_name not in _LEFT_ALONE:
             names = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
-            if not kinds.isdisjoint(map(type, names.values())):
-                alike = [(name, it) for name, it in list(names.items()) if type(it) in kinds]
+            some = names if renamed else {name: names[name] for name in names.keys() & own}
+            if not kinds.isdisjoint(map(type, some.values())):
+                alike = [(name, it) for name, it in list(some.items()) if type(it) in kinds]
                 names.update({name: by_id[id(it)] for name, it in alike if id(it) in by_id})
 
 
