@@ -59,7 +59,7 @@ def best_times(works: Mapping[str, Work], rounds: int = 15) -> dict[str, float]:
 
 def duration(seconds: float) -> str:
     for unit, size in ("s", 1), ("ms", 1e-3):
-        if seconds >= size:
+        if float(f"{seconds:.3g}") >= size:
             return f"{seconds / size:.3g} {unit}"
     return f"{seconds * 1e6:.3g} µs"
 
