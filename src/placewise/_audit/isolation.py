@@ -144,7 +144,8 @@ class Isolation:
         removals = "os:remove", "os:unlink", "os:rmdir", "shutil:rmtree"
         handlers |= dict.fromkeys(removals, lambda *_, **__: None)
         guarded = {name: functools.partial(self._guarded, it) for name, it in handlers.items()}
-        replace_everywhere(Patches(), guarded, renamed=False)  # The audit hook stops the rest.
+        # One that was imported under another name is not redirected, and so cannot open its file.
+        replace_everywhere(Patches(), guarded, renamed=False)
 
     def _guarded(self, handler: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_redirecting:
