@@ -3,6 +3,7 @@
 import functools
 import weakref
 from abc import ABC, abstractmethod
+from array import array
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -101,7 +102,9 @@ class Timeline:
         self.peak_allocated = self.peak_reserved = self.peak_needed = self.failures = 0
         self.with_workspace: list[int] = []  # the peak, with the least and the most of one
         self.stride = 1  # allocations for each point
-        self._points: list[list[int]] = []  # the most that was allocated, and reserved
+        self._allocated = array("q", [0]) * _MOST_POINTS
+        self._reserved = array("q", [0]) * _MOST_POINTS
+        self._point = -1
         self._room = 0  # for allocations in the last point
         self._live: dict[Line, tuple[int, int]] = {}  # bytes and tensors
         self._at_peak: dict[Line, tuple[int, int]] | None = None  # `None` while the peak lasts
@@ -123,17 +126,12 @@ class Timeline:
         if reserved > self.peak_reserved:
             self.peak_reserved = reserved
         if not self._room:
-            if len(self._points) == _MOST_POINTS:
-                pairs = zip(self._points[::2], self._points[1::2], strict=True)
-                self._points, self.stride = [[*map(max, *pair)] for pair in pairs], 2 * self.stride
-            self._points.append([0, 0])
-            self._room = self.stride
+            self._start_point()
         self._room -= 1
-        point = self._points[-1]
-        if allocated > point[0]:
-            point[0] = allocated
-        if reserved > point[1]:
-            point[1] = reserved
+        if allocated > self._allocated[self._point]:
+            self._allocated[self._point] = allocated
+        if reserved > self._reserved[self._point]:
+            self._reserved[self._point] = reserved
         return self._count
 
     def move(self, number: int, size: int, old: Use, new: Use) -> None:
@@ -164,7 +162,17 @@ class Timeline:
 
     def curves(self) -> tuple[list[int], list[int]]:
         """Allocated and reserved memory."""
-        return [point[0] for point in self._points], [point[1] for point in self._points]
+        count = self._point + 1
+        return self._allocated[:count].tolist(), self._reserved[:count].tolist()
+
+    def _start_point(self) -> None:
+        if self._point + 1 == _MOST_POINTS:
+            half = _MOST_POINTS // 2
+            for curve in (self._allocated, self._reserved):
+                curve[:] = array("q", [*map(max, curve[::2], curve[1::2]), *[0] * half])
+            self.stride, self._point = 2 * self.stride, half - 1
+        self._point += 1
+        self._room = self.stride
 
 
 def _ranked(lines: dict[Line, tuple[int, int]]) -> list[Allocation]:
