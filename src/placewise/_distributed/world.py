@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -151,3 +152,7 @@ def _destroy(group: object) -> None:
     # The caller may have destroyed it, and may even have started another.
     if dist.is_initialized() and dist.group.WORLD is group:
         dist.destroy_process_group()
+        # gloo's threads need the GIL to drop their last work. DDP's reducer holds the GIL as it
+        # frees the group and joins them, and so hangs if it is first. torch has no way to wait for
+        # them, so give them a turn.
+        time.sleep(0.02)
